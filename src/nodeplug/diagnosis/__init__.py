@@ -1,0 +1,24 @@
+"""What a message from the kubelet or the container runtime means, and what to do about it."""
+
+from nodeplug.diagnosis import allocation, registration
+from nodeplug.diagnosis.known import Diagnosis, Known
+
+__all__ = ["KNOWN", "Diagnosis", "Known", "explain"]
+
+# Go wraps one error in another, so a line can hold several known messages. The first entry that
+# matches wins, and the entries run from the innermost cause to the outermost wrapper.
+KNOWN: tuple[Known, ...] = (
+    *registration.CAUSES,
+    *allocation.CAUSES,
+    *allocation.WRAPPERS,
+    *registration.SYMPTOMS,
+)
+
+
+def explain(message: str) -> Diagnosis | None:
+    """Diagnose the known message that appears anywhere in `message`, if there is one."""
+    for known in KNOWN:
+        for phrase in known.phrases:
+            if phrase in message and (diagnosis := known.match(message)):
+                return diagnosis
+    return None
