@@ -1,0 +1,56 @@
+"""Kubernetes device plugins and DRA drivers: subclass `Driver`, then `serve` it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nodeplug.model.allocation import Allocation, Edits
+    from nodeplug.model.devices import CounterSet, Device, DeviceNode, Mount, Resource, Version
+    from nodeplug.model.errors import (
+        ConfigError,
+        DriverError,
+        NodeplugError,
+        PrepareError,
+        ServeError,
+        TemporaryError,
+    )
+    from nodeplug.plugin.driver import Driver, Timeouts
+    from nodeplug.plugin.runner import serve
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Allocation",
+    "ConfigError",
+    "CounterSet",
+    "Device",
+    "DeviceNode",
+    "Driver",
+    "DriverError",
+    "Edits",
+    "Mount",
+    "NodeplugError",
+    "PrepareError",
+    "Resource",
+    "ServeError",
+    "TemporaryError",
+    "Timeouts",
+    "Version",
+    "serve",
+]
+
+# Lightest first: importing nodeplug costs nothing, and only `serve` loads gRPC.
+_HOMES = ("model.errors", "model.devices", "model.allocation", "plugin.driver", "plugin.runner")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            for home in _HOMES:
+                if value := getattr(import_module(f"nodeplug.{home}"), name, None):
+                    globals()[name] = value
+                    return value
+        raise AttributeError(f"module 'nodeplug' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,1 @@
+"""The machine: files, file events, locks, directories and time."""

@@ -1,0 +1,92 @@
+"""Writing files safely, and reading a host that is mounted elsewhere."""
+
+import contextlib
+import errno
+import os
+from pathlib import Path
+
+from nodeplug.model.errors import ConfigError
+
+_MAX_LINKS = 40  # as in Linux
+
+
+def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
+    """Replace `path` whole or not at all. If `durable`, the result survives a power cut."""
+    temporary = path.with_name(f".{os.urandom(6).hex()}.tmp")
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except BaseException:
+        remove(temporary)
+        raise
+    if durable:
+        sync_directory(path.parent)
+
+
+def sync_directory(directory: Path) -> None:
+    """Make a creation, rename or removal in `directory` survive a power cut."""
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """Remove a file if that is possible. For cleaning up, where failing would not help."""
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def ensure_writable(directory: Path, flag: str, *, mode: int = 0o755) -> None:
+    """Create `directory` if need be, or raise a ConfigError that names the flag to change."""
+    try:
+        directory.mkdir(mode=mode, parents=True, exist_ok=True)
+        probe = directory / f".{os.urandom(6).hex()}.tmp"
+        probe.touch(mode=0o600, exist_ok=False)
+        remove(probe)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot write to {directory}: {error.strerror}",
+            f"run as root with that directory mounted read-write, or choose another with {flag}",
+        ) from None
+
+
+def under(root: Path, host_path: str | os.PathLike[str]) -> Path:
+    """Where this process sees a host path, when the host's `/` is at `root`."""
+    return root / os.fspath(host_path).lstrip("/")
+
+
+def resolve(root: Path, host_path: str) -> str:
+    """Follow symbolic links as the host would, never leaving `root`. Returns a host path."""
+    pending = host_path.split("/")[::-1]
+    resolved: list[str] = []
+    links = 0
+    while pending:
+        part = pending.pop()
+        if part == "..":
+            del resolved[-1:]
+        elif part not in ("", "."):
+            try:
+                target = os.readlink(os.path.join(root, *resolved, part))
+            except OSError:  # not a link, or not there
+                resolved.append(part)
+                continue
+            if (links := links + 1) > _MAX_LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), host_path)
+            if target.startswith("/"):
+                resolved.clear()
+            pending.extend(target.split("/")[::-1])
+    return "/" + "/".join(resolved)
+
+
+def read_boot_id() -> str:
+    """A value that changes when the machine restarts; empty where the system has none."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""

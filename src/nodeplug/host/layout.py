@@ -1,0 +1,21 @@
+"""Where the kubelet and the container runtime keep their files."""
+
+from pathlib import Path
+
+KUBELET_ROOT = Path("/var/lib/kubelet")
+CDI_DIRECTORY = Path("/var/run/cdi")
+CDI_DIRECTORIES = (Path("/etc/cdi"), CDI_DIRECTORY)  # the later one wins
+
+# Under the kubelet's root.
+REGISTRY = "plugins_registry"
+PLUGINS = "plugins"
+POD_RESOURCES_SOCKET = "pod-resources/kubelet.sock"
+DRA_CHECKPOINT = "dra_manager_state"
+
+# Always under the default root: this one does not follow the kubelet's --root-dir.
+DEVICE_PLUGINS = "device-plugins"
+PLUGIN_DIRECTORY = KUBELET_ROOT / DEVICE_PLUGINS
+
+# In the device plugin directory.
+KUBELET_SOCKET = "kubelet.sock"
+DEVICE_CHECKPOINT = "kubelet_internal_checkpoint"

@@ -1,0 +1,63 @@
+"""A lock that several processes share, and that dies with its holder."""
+
+import asyncio
+import fcntl
+import os
+import struct
+import sys
+from pathlib import Path
+
+_FIRST_RETRY = 0.001
+_LAST_RETRY = 0.05
+
+
+class FileLock:
+    """An open file description lock, the kind that Go's DRA library takes too.
+
+    Two FileLocks exclude each other even within one process. One FileLock has one holder at a
+    time: do not share it between tasks. The file is never removed, because then two holders could
+    lock different files.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    @property
+    def held(self) -> bool:
+        return self._descriptor is not None
+
+    def try_acquire(self) -> bool:
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            _lock(descriptor)
+        except OSError as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError | PermissionError):
+                return False
+            raise
+        self._descriptor = descriptor
+        return True
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    async def __aenter__(self) -> None:
+        """For short waits. It retries, because a blocked `fcntl` could not be cancelled."""
+        delay = _FIRST_RETRY
+        while not self.try_acquire():
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LAST_RETRY)
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.release()
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "linux":
+        whole_file = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, whole_file)
+    else:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,0 +1,180 @@
+"""What a driver's `discover` yields."""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypeAlias, get_args
+
+from nodeplug.model import fields
+from nodeplug.model.errors import DriverError
+from nodeplug.model.text import encodable
+
+Api: TypeAlias = Literal["device-plugin", "dra"]
+APIS: tuple[Api, ...] = get_args(Api)
+
+_NUMBER = r"(?:0|[1-9][0-9]*)"
+_PRERELEASE = rf"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
+_SEMVER = re.compile(
+    rf"{_NUMBER}\.{_NUMBER}\.{_NUMBER}(?:-{_PRERELEASE}(?:\.{_PRERELEASE})*)?"
+    r"(?:\+[0-9A-Za-z-]+(?:\.[0-9A-Za-z-]+)*)?"
+)
+
+_set = object.__setattr__
+
+
+def empty() -> Mapping[str, Any]:
+    return fields.EMPTY
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceNode:
+    """A device file, or a directory of them, to create in the container.
+
+    `container_path` defaults to `host_path`. `uid`, `gid` and `mode` need DRA: the device plugin
+    API cannot express them.
+    """
+
+    host_path: str
+    container_path: str = ""
+    _: KW_ONLY
+    permissions: str = "rw"
+    uid: int | None = None
+    gid: int | None = None
+    mode: int | None = None
+
+    def __post_init__(self) -> None:
+        _set_paths(self)
+        if fields.text("DeviceNode.permissions", self.permissions).strip("rwm"):
+            raise DriverError(
+                f"DeviceNode.permissions is {self.permissions!r}", "use the letters r, w and m"
+            )
+        for name, value in (("uid", self.uid), ("gid", self.gid), ("mode", self.mode)):
+            if value is not None and (type(value) is not int or not 0 <= value < 2**32):
+                raise DriverError(f"DeviceNode.{name} is {value!r}", "give it an unsigned int")
+
+
+@dataclass(frozen=True, slots=True)
+class Mount:
+    """A host file or directory to bind into the container, by default at the same path."""
+
+    host_path: str
+    container_path: str = ""
+    _: KW_ONLY
+    read_only: bool = False
+
+    def __post_init__(self) -> None:
+        _set_paths(self)
+        _set(self, "read_only", bool(self.read_only))
+
+
+def _set_paths(item: DeviceNode | Mount) -> None:
+    host = fields.absolute_path("host_path", item.host_path)
+    container = item.container_path and fields.absolute_path("container_path", item.container_path)
+    _set(item, "host_path", host)
+    _set(item, "container_path", container or host)
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    """An attribute that selectors compare as a semantic version, such as `Version("1.2.0")`."""
+
+    value: str
+
+    def __post_init__(self) -> None:
+        if not _SEMVER.fullmatch(fields.text("Version", self.value)):
+            raise DriverError(
+                f"{self.value!r} is not a semantic version",
+                "write three numbers without 'v' or leading zeros, as in '1.2.0'",
+            )
+
+    def __str__(self) -> str:
+        return self.value
+
+
+Attribute: TypeAlias = str | int | bool | Version
+Quantity: TypeAlias = int | str
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """One unit that a pod can be given.
+
+    id: remembered by the kubelet and the scheduler, so it must be the same after every restart,
+        replug and release. Unique in its resource; under DRA, in the whole driver.
+    resource: a name under the driver's domain, or a full `domain/name`.
+    nodes, mounts, env: given to every container that gets the device. Where several devices set
+        one variable, its distinct values are joined by commas.
+    attributes, capacity: what DRA selectors see. A capacity is a quantity such as "80Gi".
+    healthy, reason: an unhealthy device is not handed out.
+    dra: further fields of a resource.k8s.io/v1 device, such as `taints` or `consumesCounters`.
+    """
+
+    id: str
+    _: KW_ONLY
+    resource: str
+    nodes: Sequence[DeviceNode] = ()
+    mounts: Sequence[Mount] = ()
+    env: Mapping[str, str] = field(default_factory=empty)
+    attributes: Mapping[str, Attribute] = field(default_factory=empty)
+    capacity: Mapping[str, Quantity] = field(default_factory=empty)
+    numa: int | None = None
+    healthy: bool = True
+    reason: str = ""
+    dra: Mapping[str, Any] = field(default_factory=empty)
+
+    def __post_init__(self) -> None:
+        fields.text("Device.id", self.id)
+        try:
+            self._normalize()
+        except DriverError as error:
+            raise DriverError(f"device {self.id!r}: {error.cause}", error.fix) from None
+
+    def _normalize(self) -> None:
+        fields.text("resource", self.resource)
+        _set(self, "nodes", fields.tuple_of("nodes", self.nodes, DeviceNode))
+        _set(self, "mounts", fields.tuple_of("mounts", self.mounts, Mount))
+        _set(self, "env", fields.environment("env", self.env))
+        attributes = fields.mapping_of("attributes", self.attributes, str, int, bool, Version)
+        _set(self, "attributes", attributes)
+        _set(self, "capacity", fields.mapping_of("capacity", self.capacity, str, int))
+        dra = fields.mapping_of("dra", self.dra, object)
+        _set(self, "dra", copy.deepcopy(dra) if dra else dra)
+        _set(self, "healthy", bool(self.healthy))
+        if not isinstance(self.reason, str):
+            fields.refuse("reason", self.reason, "a str")
+        _set(self, "reason", encodable(self.reason))
+        if self.numa is not None and (type(self.numa) is not int or not 0 <= self.numa < 2**63):
+            raise DriverError(f"numa is {self.numa!r}", "give it a NUMA node's number, or None")
+
+    def __hash__(self) -> int:
+        return hash((self.resource, self.id))
+
+
+@dataclass(frozen=True, slots=True)
+class CounterSet:
+    """A budget that partitions of one device draw on, through `dra={"consumesCounters": ...}`."""
+
+    name: str
+    counters: Mapping[str, Quantity]
+
+    def __post_init__(self) -> None:
+        fields.text("CounterSet.name", self.name)
+        _set(self, "counters", fields.mapping_of("CounterSet.counters", self.counters, str, int))
+
+
+@dataclass(frozen=True, slots=True)
+class Resource:
+    """Declares a resource, so that it is offered even while it has no device.
+
+    `api` offers it through that API, whichever the driver is served with.
+    """
+
+    name: str
+    _: KW_ONLY
+    api: Api | None = None
+
+    def __post_init__(self) -> None:
+        fields.text("Resource.name", self.name)
+        if self.api is not None and self.api not in APIS:
+            raise DriverError(f"Resource.api is {self.api!r}", f"use one of {APIS}")

@@ -1,0 +1,1 @@
+"""The plugin's side: `Driver`, and what runs it."""

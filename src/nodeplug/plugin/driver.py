@@ -1,0 +1,161 @@
+"""The class that authors subclass."""
+
+import os
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from nodeplug.model.allocation import Allocation, Edits
+from nodeplug.model.devices import CounterSet, Device, Resource
+
+Discovered: TypeAlias = Device | CounterSet | Resource
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeouts:
+    """Seconds that hooks may take, waiting for their lane included.
+
+    allocate: `prepare` or `prefer` under the device plugin API. The kubelet admits no other pod
+        meanwhile, and has no deadline of its own.
+    pre_start: `reset` under the device plugin API. The kubelet gives up after 30 s.
+    dra: one call to prepare or unprepare claims. The kubelet gives up after 45 s.
+    discover: one `discover`. A longer one counts as failed.
+    stop: the `stop` hook, and before it the calls that are in flight.
+    stuck: `start`, or any hook but `discover` that outlasts its deadline. Then serving ends with
+        `ServeError`, because only a restart frees the lane.
+    """
+
+    allocate: float = 10
+    pre_start: float = 25
+    dra: float = 40
+    discover: float = 60
+    stop: float = 5
+    stuck: float = 120
+
+
+class Driver:
+    """A kind of hardware, offered to pods through the device plugin API or DRA.
+
+    Set `name` and write `discover`; the rest is optional. Each hook may be plain or `async`. Plain
+    hooks run on daemon threads and async ones on an event loop of their own, so neither can stall
+    serving. `discover` has one lane, and all other hooks share a second: two hooks of that lane
+    never overlap, but `discover` may run beside any of them.
+    """
+
+    name: str = ""
+    """The DRA driver's name, and the domain of its resources, such as "gpu.example.com"."""
+
+    interval: float | None = 30
+    """Seconds between two `discover` calls when nothing else causes one. None means never."""
+
+    timeouts: Timeouts = Timeouts()
+
+    Config: type[Any] | None = None
+    """A dataclass or msgspec Struct that validates a claim's opaque configuration; `dict` takes
+    any. Without it, a claim that configures this driver fails."""
+
+    unprepare_optional: bool = False
+    """Allow the device plugin API, which never calls `unprepare`, for a driver that defines it."""
+
+    metrics_prefix: str = "nodeplug"
+    """Names the metrics `<prefix>_devices`, `_allocations_total` and `_restarts_total`."""
+
+    host_root: Path = Path("/")
+    """Where this process sees the host's `/dev` and `/sys`. It is set before `start`."""
+
+    _on_rescan: Callable[[], None] | None = None
+
+    if TYPE_CHECKING:  # read-only, so that a subclass may use an attribute or a property
+
+        @property
+        def watch(self) -> Sequence[str | os.PathLike[str]]: ...
+
+    else:
+        watch = ()
+        """Paths or globs whose change causes a `discover`. They need not exist yet, and the
+        attribute is read again after each `discover`."""
+
+    def discover(
+        self,
+    ) -> Iterable[Discovered] | AsyncIterable[Discovered] | Awaitable[Iterable[Discovered]]:
+        """Yield every device that exists now, with its health worked out afresh.
+
+        It runs after `start`, then when a `watch` path changes, on `rescan()` and every
+        `interval`, one call at a time and possibly beside another hook. Nothing is offered before
+        the first call succeeds. If one raises or times out, the last good result stays on offer,
+        and turns unhealthy after three failures in a row. Nothing of it survives a crash.
+        """
+        raise NotImplementedError
+
+    def start(self) -> Awaitable[None] | None:
+        """Open what the other hooks need.
+
+        It runs once per process, alone and before every other hook. If it raises, serving ends
+        with `ServeError`. During a rolling update the old process is still running.
+        """
+        return None
+
+    def stop(self) -> Awaitable[None] | None:
+        """Close what `start` opened. Leave prepared devices alone: their pods run on.
+
+        It runs once when serving ends, after the last call of the kubelet, if `start` succeeded.
+        A `discover` may still be finishing. It does not run after a crash, or behind a stuck hook.
+        """
+        return None
+
+    def prepare(self, allocation: Allocation) -> Awaitable[Edits | None] | Edits | None:
+        """Make devices ready, and return what the container needs beyond their own fields.
+
+        Device plugin API: it runs per container, while the pod is admitted, and may repeat for
+        devices that are in use. An error fails the pod for good.
+
+        DRA: it runs once per request of a claim, however many pods share the claim. It runs again,
+        with the same `allocation.id`, after an error, a crash in mid-call or a reboot, possibly
+        in another process. An error leaves the pod waiting.
+
+        So it must be safe to repeat. Only `discover` runs beside it. Raise `PrepareError` to
+        refuse, or `TemporaryError` to be called again before the deadline.
+        """
+        return None
+
+    def unprepare(self, allocation: Allocation) -> Awaitable[None] | None:
+        """Undo `prepare`. DRA only: the device plugin API never says that a pod has ended.
+
+        It runs once per request when the claim's last pod has stopped, also after a failed
+        `prepare` and for devices that are gone. It repeats after an error or a crash in mid-call.
+        `allocation` comes from disk, so another process may have prepared it. Only `discover`
+        runs beside it.
+        """
+        return None
+
+    def reset(self, device: Device) -> Awaitable[None] | None:
+        """Wipe what the last tenant left on a device.
+
+        Device plugin API: it runs before the container first starts, once per allocation, and
+        not when the container restarts. DRA: it runs before `prepare`, if no other claim holds
+        the device. An error keeps the container from starting; after one, or after a crash in
+        mid-call, it runs again. Only `discover` runs beside it.
+        """
+        return None
+
+    def prefer(
+        self, available: Sequence[Device], required: Sequence[Device], count: int
+    ) -> Awaitable[Iterable[Device]] | Iterable[Device]:
+        """Choose `count` of the `available` devices, among them all that are `required`.
+
+        Device plugin API only: it runs before `prepare` when the kubelet has a choice. It is
+        advice, and must change nothing. An error, a timeout or a crash means no preference. Only
+        `discover` runs beside it.
+        """
+        return ()
+
+    def rescan(self) -> None:
+        """Have `discover` run soon. Safe from any thread; calls in a burst fold into one."""
+        if notify := self._on_rescan:
+            notify()
+
+
+def defines(driver: Driver, hook: str) -> bool:
+    """Whether the author wrote this hook."""
+    return getattr(getattr(driver, hook), "__func__", None) is not getattr(Driver, hook)

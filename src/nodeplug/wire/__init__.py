@@ -1,0 +1,1 @@
+"""The kubelet's gRPC APIs on Unix sockets. Only this package imports grpc."""

@@ -1,0 +1,24 @@
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# The same examples on every run and machine, however busy it is.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def scratch():
+    """A directory whose path is short enough for Unix sockets, which tmp_path's is not."""
+    path = Path(tempfile.mkdtemp(prefix="np", dir="/tmp")).resolve()
+    yield path
+    shutil.rmtree(path, ignore_errors=True)
