@@ -1,0 +1,234 @@
+"""The CDI spec format, and the rules by which a container runtime accepts or rejects a file."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from nodeplug.model.errors import NodeplugError
+
+VERSIONS = ("0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0")
+
+_KIND_PART = re.compile(r"[A-Za-z]([A-Za-z0-9_.-]*[A-Za-z0-9])?")
+_DEVICE_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.:-]*[A-Za-z0-9])?")
+_HOOK_NAMES = {
+    "prestart",
+    "createRuntime",
+    "createContainer",
+    "startContainer",
+    "poststart",
+    "poststop",
+}
+
+
+class CdiError(NodeplugError):
+    """A spec, or a device name, that a container runtime would refuse."""
+
+
+class _Part(
+    msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, forbid_unknown_fields=True
+):
+    """Runtimes reject a whole file for one unknown field."""
+
+
+class Node(_Part, frozen=True):
+    path: str = ""
+    host_path: str = ""
+    type: str = ""
+    major: int = 0
+    minor: int = 0
+    file_mode: int | None = None
+    permissions: str = ""
+    uid: int | None = None
+    gid: int | None = None
+
+
+class Mount(_Part, frozen=True):
+    host_path: str = ""
+    container_path: str = ""
+    options: list[str] = []
+    type: str = ""
+
+
+class Hook(_Part, frozen=True):
+    hook_name: str = ""
+    path: str = ""
+    args: list[str] = []
+    env: list[str] = []
+    timeout: int | None = None
+
+
+class NetDevice(_Part, frozen=True):
+    host_interface_name: str = ""
+    name: str = ""
+
+
+class ContainerEdits(_Part, frozen=True):
+    env: list[str] = []
+    device_nodes: list[Node] = []
+    mounts: list[Mount] = []
+    hooks: list[Hook] = []
+    additional_gids: list[int] = []
+    intel_rdt: dict[str, Any] | None = None
+    net_devices: list[NetDevice] = []
+
+    def __bool__(self) -> bool:
+        return self != ContainerEdits()
+
+
+class SpecDevice(_Part, frozen=True):
+    name: str = ""
+    annotations: dict[str, str] = {}
+    container_edits: ContainerEdits = ContainerEdits()
+
+
+class Spec(_Part, frozen=True):
+    cdi_version: str = ""
+    kind: str = ""
+    annotations: dict[str, str] = {}
+    devices: list[SpecDevice] = []
+    container_edits: ContainerEdits = ContainerEdits()
+
+
+def parse_name(name: str) -> tuple[str, str, str]:
+    """Split `vendor/class=device` into its three parts."""
+    kind, _, device = name.partition("=")
+    if not (_is_kind(kind) and _DEVICE_NAME.fullmatch(device)):
+        raise CdiError(
+            f"invalid CDI device name {name!r}",
+            "write it as vendor/class=name, such as example.com/gpu=gpu0",
+        )
+    vendor, _, device_class = kind.partition("/")
+    return vendor, device_class, device
+
+
+def parse_spec(data: bytes, *, yaml: bool = False, highest: str = VERSIONS[-1]) -> Spec:
+    """Read a spec as a runtime would that knows the versions up to `highest`."""
+    try:
+        document = _load_yaml(data) if yaml else msgspec.json.decode(data)
+        spec = msgspec.convert(_without_nulls(document), Spec)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise CdiError(
+            f"failed to parse CDI Spec: {error}", "correct the file, or remove it"
+        ) from None
+    validate(spec, highest)
+    return spec
+
+
+def build_spec(kind: str, devices: dict[str, ContainerEdits]) -> Spec:
+    """Make a valid spec of the lowest version that fits, which the most runtimes can read."""
+    listed = [SpecDevice(name, container_edits=edits) for name, edits in devices.items()]
+    spec = Spec(lowest_version(Spec(kind=kind, devices=listed)), kind, devices=listed)
+    validate(spec)
+    return spec
+
+
+def lowest_version(spec: Spec) -> str:
+    edits = _all_edits(spec)
+    if any(
+        e.net_devices or {"schemata", "enableMonitoring"} & set(e.intel_rdt or ()) for e in edits
+    ):
+        return "1.1.0"
+    if any(e.intel_rdt is not None or e.additional_gids for e in edits):
+        return "0.7.0"
+    annotated = spec.annotations or any(device.annotations for device in spec.devices)
+    if annotated or "." in spec.kind.partition("/")[2]:
+        return "0.6.0"
+    has_host_path = any(node.host_path for e in edits for node in e.device_nodes)
+    if has_host_path or any(device.name[:1].isdigit() for device in spec.devices):
+        return "0.5.0"
+    if any(mount.type for e in edits for mount in e.mounts):
+        return "0.4.0"
+    return "0.3.0"
+
+
+def validate(spec: Spec, highest: str = VERSIONS[-1]) -> None:
+    if fault := next(_faults(spec, highest), None):
+        raise CdiError(
+            f"invalid CDI Spec: {fault}", "correct it: a runtime ignores the whole spec otherwise"
+        )
+
+
+def _faults(spec: Spec, highest: str) -> Iterator[str]:
+    version = spec.cdi_version.removeprefix("v")
+    if version not in VERSIONS[: VERSIONS.index(highest) + 1]:
+        yield f"invalid version {spec.cdi_version!r}"
+    elif VERSIONS.index(version) < VERSIONS.index(lowest_version(spec)):
+        yield f"the spec version must be at least v{lowest_version(spec)}"
+    if not _is_kind(spec.kind):
+        yield f"invalid kind {spec.kind!r}, which must be vendor/class"
+    if not spec.devices:
+        yield "no devices"
+    seen = set()
+    for device in spec.devices:
+        if not _DEVICE_NAME.fullmatch(device.name):
+            yield f"invalid device name {device.name!r}"
+        if device.name in seen:
+            yield f"multiple device {device.name!r}"
+        if not device.container_edits:
+            yield f"device {device.name!r} has empty device edits"
+        seen.add(device.name)
+    for edits in _all_edits(spec):
+        yield from _edit_faults(edits)
+
+
+def _edit_faults(edits: ContainerEdits) -> Iterator[str]:
+    for entry in (*edits.env, *(entry for hook in edits.hooks for entry in hook.env)):
+        if entry.find("=") < 1:
+            yield "invalid environment variable, which must be KEY=value"
+    for node in edits.device_nodes:
+        if not node.path:
+            yield "invalid (empty) device path"
+        if node.type not in ("", "b", "c", "u", "p"):
+            yield f"device {node.path!r}: invalid type {node.type!r}"
+        if node.permissions != "none" and set(node.permissions) - set("rwm"):
+            yield f"device {node.path!r}: invalid permissions {node.permissions!r}"
+    for mount in edits.mounts:
+        if not (mount.host_path and mount.container_path):
+            yield "invalid mount, empty host or container path"
+    for hook in edits.hooks:
+        if hook.hook_name not in _HOOK_NAMES:
+            yield f"invalid hook name {hook.hook_name!r}"
+        if not hook.path:
+            yield f"invalid hook {hook.hook_name!r} with empty path"
+    for interface in edits.net_devices:
+        if not (interface.host_interface_name and interface.name):
+            yield "invalid net device, empty name or host interface name"
+
+
+def _all_edits(spec: Spec) -> list[ContainerEdits]:
+    return [spec.container_edits, *(device.container_edits for device in spec.devices)]
+
+
+def _is_kind(kind: str) -> bool:
+    vendor, _, device_class = kind.partition("/")
+    return bool(_KIND_PART.fullmatch(vendor) and _KIND_PART.fullmatch(device_class))
+
+
+def _load_yaml(data: bytes) -> object:
+    import yaml  # a driver only ever writes JSON
+
+    try:
+        return yaml.safe_load(data)
+    except (yaml.YAMLError, LookupError, AttributeError, TypeError) as error:
+        # PyYAML lets the latter three escape from a scalar that does not suit its tag.
+        raise ValueError(" ".join(str(error).split())) from None
+
+
+def _without_nulls(document: object) -> object:
+    """Go reads `null` as "absent". The walk is bounded, since YAML aliases can multiply."""
+    budget = 1_000_000
+
+    def walk(value: object) -> object:
+        nonlocal budget
+        budget -= 1
+        if budget < 0:
+            raise ValueError("it holds more than a million values")
+        if isinstance(value, dict):
+            return {key: walk(item) for key, item in value.items() if item is not None}
+        if isinstance(value, list):
+            return [walk(item) for item in value]
+        return value
+
+    return walk(document)

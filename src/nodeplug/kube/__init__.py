@@ -1,0 +1,1 @@
+"""Access to the API server, and the versions of resource.k8s.io."""

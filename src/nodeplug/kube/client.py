@@ -1,0 +1,289 @@
+"""A small client for the API server, on plain dictionaries. Every request has a deadline."""
+
+import asyncio
+import contextlib
+import ipaddress
+import socket
+import urllib.request
+from collections.abc import AsyncGenerator, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+from urllib.parse import quote
+
+import httpx2 as httpx
+import msgspec
+
+from nodeplug.kube.conversion import GROUP, Object, from_v1, to_v1
+from nodeplug.kube.credentials import Connection, CredentialError, load_connection
+from nodeplug.kube.errors import ApiError
+from nodeplug.model.errors import ConfigError
+
+Query = dict[str, str | int | None]
+
+# Each further request at once costs a TLS handshake, and slows httpx's pool for all the others.
+_REQUESTS_AT_ONCE = 4
+_PAGE_SIZE = 500
+
+
+class Listing(NamedTuple):
+    items: list[Object]
+    version: str  # where a watch goes on from
+
+
+class Client:
+    def __init__(self, connection: Connection, *, timeout: float = 10) -> None:
+        self._authorize = connection.authorize
+        self._timeout = timeout
+        self._turns = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+        try:
+            self._server = httpx.URL(connection.server)
+        except httpx.InvalidURL as error:
+            raise ConfigError(
+                f"the API server's address is not a URL: {error}", "correct the kubeconfig"
+            ) from None
+        self._transport = httpx.AsyncHTTPTransport(
+            verify=connection.tls,
+            proxy=_proxy_for(self._server),
+            limits=httpx.Limits(keepalive_expiry=60),
+            socket_options=_keepalive_options(),
+        )
+
+    @classmethod
+    def load(
+        cls, kubeconfig: Path | None = None, *, timeout: float = 10, home: bool = False
+    ) -> Self:
+        return cls(load_connection(kubeconfig, home=home), timeout=timeout)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._transport.aclose()
+
+    def collection(
+        self, api_version: str, plural: str, namespace: str | None = None
+    ) -> "Collection":
+        return Collection(self, api_version, plural, namespace)
+
+    async def text(self, path: str, *, timeout: float | None = None, **query: str | int) -> str:
+        return (await self._fetch("GET", path, dict(query), None, timeout)).decode(errors="replace")
+
+    async def json(self, path: str, *, timeout: float | None = None, **query: str | int) -> Object:
+        return await self.request("GET", path, dict(query), timeout=timeout)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        query: Query | None = None,
+        body: Object | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Object:
+        content = await self._fetch(method, path, query or {}, body, timeout)
+        with _translated(f"{method} {path}"):
+            return _decode(content)
+
+    async def stream(self, path: str, query: Query, seconds: float) -> AsyncGenerator[Object, None]:
+        """Yield a JSON object per line, until the server ends the reply or `seconds` are over."""
+        deadline = asyncio.get_running_loop().time() + seconds + self._timeout
+        with _translated(f"GET {path}"):
+            async with asyncio.timeout(self._timeout):
+                response = await self._open("GET", path, query, None)
+            try:
+                # Not aiter_lines(), which also splits at characters that JSON strings may hold.
+                chunks, pending = response.aiter_bytes(), b""
+                while True:
+                    async with asyncio.timeout_at(deadline):
+                        chunk = await anext(chunks, None)
+                    if chunk is None:
+                        return
+                    *lines, pending = (pending + chunk).split(b"\n")
+                    for line in filter(bytes.strip, lines):
+                        yield _decode(line)
+            finally:
+                await response.aclose()
+
+    async def _fetch(
+        self, method: str, path: str, query: Query, body: Object | None, timeout: float | None
+    ) -> bytes:
+        with _translated(f"{method} {path}"):
+            async with asyncio.timeout(timeout or self._timeout), self._turns:
+                return await _read(await self._open(method, path, query, body))
+
+    async def _open(
+        self, method: str, path: str, query: Query, body: Object | None
+    ) -> httpx.Response:
+        headers = {"Accept": "application/json, */*", "User-Agent": "nodeplug"}
+        if body is not None:
+            subtype = "merge-patch+json" if method == "PATCH" else "json"
+            headers["Content-Type"] = f"application/{subtype}"
+        url = str(self._server).rstrip("/") + path
+        params = {key: value for key, value in query.items() if value is not None} or None
+        content = None if body is None else msgspec.json.encode(body)
+
+        async def send(authorization: str) -> httpx.Response:
+            signed = {**headers, "Authorization": authorization} if authorization else headers
+            request = httpx.Request(method, url, params=params, content=content, headers=signed)
+            return await self._transport.handle_async_request(request)
+
+        authorization = await self._authorize("")
+        response = await send(authorization)
+        if response.status_code == 401:
+            await _read(response)
+            if (renewed := await self._authorize(authorization)) != authorization:
+                response = await send(renewed)
+        if response.is_success:
+            return response
+        answer = await _read(response)
+        try:
+            status = _decode(answer)
+        except (msgspec.MsgspecError, UnicodeError):
+            status = {"message": answer.decode(errors="replace").strip()[:200]}
+        wait = response.headers.get("Retry-After", "")
+        raise _refusal(f"{method} {path}", {**status, "code": response.status_code}, wait)
+
+
+class Collection:
+    """The objects of one resource. Those of resource.k8s.io come and go in their v1 shape."""
+
+    def __init__(
+        self, client: Client, api_version: str, plural: str, namespace: str | None
+    ) -> None:
+        self._client = client
+        self._api_version = api_version
+        self._group, _, self._version = api_version.rpartition("/")
+        scope = f"/namespaces/{_segment(namespace)}" if namespace else ""
+        self._path = f"/{'apis' if self._group else 'api'}/{api_version}{scope}/{plural}"
+
+    async def get(self, name: str) -> Object:
+        return self._incoming(await self._client.request("GET", self._path_of(name)))
+
+    async def list(self, *, fields: str | None = None, labels: str | None = None) -> Listing:
+        query: Query = {"fieldSelector": fields, "labelSelector": labels, "limit": _PAGE_SIZE}
+        items = []
+        while True:
+            page = await self._client.request("GET", self._path, query)
+            typed = {"apiVersion": self._api_version, "kind": page.get("kind", "")[: -len("List")]}
+            items += [self._incoming(typed | item) for item in page.get("items") or ()]
+            metadata = page.get("metadata", {})
+            if not metadata.get("continue"):
+                return Listing(items, metadata.get("resourceVersion", ""))
+            query["continue"] = metadata["continue"]
+
+    async def watch(
+        self, version: str, *, fields: str | None = None, seconds: int = 300
+    ) -> AsyncGenerator[tuple[str, Object], None]:
+        """Yield the type and object of each event after `version`, for one request."""
+        query: Query = {
+            "watch": "true",
+            "resourceVersion": version,
+            "fieldSelector": fields,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": seconds,
+        }
+        async with contextlib.aclosing(self._client.stream(self._path, query, seconds)) as events:
+            async for event in events:
+                if event.get("type") in (None, "ERROR"):
+                    raise _refusal(f"watch {self._path}", event.get("object") or event)
+                yield event["type"], self._incoming(event["object"])
+
+    async def create(self, obj: Object) -> Object:
+        return await self._write("POST", self._path, obj)
+
+    async def update(self, obj: Object, *, subresource: str = "") -> Object:
+        return await self._write("PUT", self._path_of(obj["metadata"]["name"], subresource), obj)
+
+    async def patch(self, name: str, patch: Object, *, subresource: str = "") -> Object:
+        """Apply a JSON merge patch, which is sent as it is."""
+        path = self._path_of(name, subresource)
+        return self._incoming(await self._client.request("PATCH", path, body=patch))
+
+    async def delete(
+        self, name: str, *, uid: str | None = None, version: str | None = None
+    ) -> None:
+        """Delete an object, if it still has this UID and resource version."""
+        conditions = {k: v for k, v in (("uid", uid), ("resourceVersion", version)) if v}
+        options = {"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": conditions}
+        await self._client.request("DELETE", self._path_of(name), body=options)
+
+    async def delete_all(self, *, fields: str | None = None) -> None:
+        await self._client.request("DELETE", self._path, {"fieldSelector": fields})
+
+    async def _write(self, method: str, path: str, obj: Object) -> Object:
+        body = from_v1(obj, self._version) if self._group == GROUP else obj
+        return self._incoming(await self._client.request(method, path, body=body))
+
+    def _incoming(self, obj: Object) -> Object:
+        return to_v1(obj) if self._group == GROUP else obj
+
+    def _path_of(self, name: str, subresource: str = "") -> str:
+        return f"{self._path}/{_segment(name)}/{subresource}".removesuffix("/")
+
+
+def _segment(name: str) -> str:
+    if name in ("", ".", ".."):  # these would address something else
+        raise ApiError(400, "not the name of an object", request=repr(name))
+    return quote(name, safe="", errors="replace")
+
+
+async def _read(response: httpx.Response) -> bytes:
+    try:
+        return await response.aread()
+    finally:
+        await response.aclose()
+
+
+def _decode(content: bytes) -> Object:
+    return msgspec.json.decode(content, type=dict[str, Any])
+
+
+def _refusal(request: str, status: Object, retry_after: str = "") -> ApiError:
+    wait = retry_after or str((status.get("details") or {}).get("retryAfterSeconds", ""))
+    return ApiError(
+        status.get("code", 500),
+        str(status.get("message") or "the request failed"),
+        request=request,
+        reason=str(status.get("reason", "")),
+        retry_after=float(wait) if wait.isdecimal() else None,
+    )
+
+
+@contextlib.contextmanager
+def _translated(request: str) -> Iterator[None]:
+    try:
+        yield
+    except CredentialError as error:
+        raise ApiError(401, str(error), request=request) from None
+    except TimeoutError:
+        raise ApiError(0, "the API server did not answer in time", request=request) from None
+    except (httpx.HTTPError, OSError) as error:
+        fault = str(error) or type(error).__name__
+        raise ApiError(0, f"cannot reach the API server: {fault}", request=request) from None
+    except (msgspec.MsgspecError, UnicodeError):
+        raise ApiError(0, "the answer is not a JSON object", request=request) from None
+
+
+def _keepalive_options() -> list[tuple[int, int, int]]:
+    """Notice within a minute that the far end of a silent watch has vanished."""
+    timings = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+    return [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+        (socket.IPPROTO_TCP, getattr(socket, name), value)
+        for name, value in timings.items()
+        if hasattr(socket, name)
+    ]
+
+
+def _proxy_for(server: httpx.URL) -> str | None:
+    """HTTPS_PROXY and NO_PROXY as Go reads them: with networks, and never for loopback."""
+    proxies = urllib.request.getproxies()
+    if server.host == "localhost" or urllib.request.proxy_bypass(server.host):
+        return None
+    for network in ("127.0.0.0/8", "::1", *proxies.get("no", "").split(",")):
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(server.host) in ipaddress.ip_network(network.strip(), False):
+                return None
+    return proxies.get(server.scheme)

@@ -1,0 +1,38 @@
+"""Find out which version of resource.k8s.io an API server offers."""
+
+import re
+
+from nodeplug.kube.client import Client
+from nodeplug.kube.conversion import GROUP, VERSIONS
+from nodeplug.kube.errors import ApiError, DraUnavailable
+
+
+async def resource_version(client: Client) -> str:
+    try:
+        group = await client.json(f"/apis/{GROUP}")
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        group = {}
+    offered = {entry.get("version") for entry in group.get("versions") or ()}
+    for version in VERSIONS:
+        if version in offered:
+            return version
+    raise _explain(str((await client.json("/version")).get("gitVersion", "")))
+
+
+def _explain(release: str) -> DraUnavailable:
+    match = re.match(r"v?1\.(\d+)", release)
+    minor = int(match[1]) if match else 34
+    if minor < 32:
+        return DraUnavailable(
+            f"DRA needs Kubernetes 1.32 or newer, and the API server is {release}",
+            "upgrade the cluster, or serve with --api device-plugin",
+        )
+    version = "v1beta1" if minor < 34 else "v1"
+    return DraUnavailable(
+        f"the API server ({release}) does not serve {GROUP}/{version}",
+        "start kube-apiserver with --feature-gates=DynamicResourceAllocation=true and "
+        f"--runtime-config={GROUP}/{version}=true, and set the same gate on the scheduler, "
+        "the controller manager and the kubelet",
+    )

@@ -1,0 +1,36 @@
+"""Kubernetes quantities, such as `80Gi` and `500m`, as exact numbers."""
+
+import math
+import re
+from fractions import Fraction
+
+_BINARY = {f"{letter}i": 1024**power for power, letter in enumerate("KMGTPE", 1)}
+_DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
+_QUANTITY = re.compile(
+    r"([+-]?(?:\d{1,40}(?:\.\d{0,40})?|\.\d{1,40}))(?:[eE]([+-]?\d{1,2})|([KMGTPE]i|[numkMGTPE]?))",
+    re.ASCII,
+)
+
+
+def parse_quantity(quantity: object) -> Fraction:
+    """The value, rounded up to a billionth as the API server does."""
+    match = _QUANTITY.fullmatch(str(quantity)) if isinstance(quantity, str | int | float) else None
+    if not match:
+        raise ValueError(f"{quantity!r} is not a quantity such as 8, '80Gi' or '500m'")
+    number, exponent, suffix = match.groups()
+    scale = _BINARY.get(suffix) or Fraction(10) ** (int(exponent) if exponent else _DECIMAL[suffix])
+    value = Fraction(number) * scale
+    rounded = Fraction(math.ceil(abs(value) * 10**9), 10**9)
+    return -rounded if value < 0 else rounded
+
+
+def format_quantity(value: Fraction) -> str:
+    """One spelling for each value."""
+    for suffix, scale in reversed(_BINARY.items()):
+        if value and value % scale == 0:
+            return f"{value // scale}{suffix}"
+    for suffix in ("", "m", "u"):
+        scaled = value * 10 ** -_DECIMAL[suffix]
+        if scaled.denominator == 1:
+            return f"{scaled}{suffix}"
+    return f"{math.ceil(value * 10**9)}n"
