@@ -1,0 +1,26 @@
+"""The test cluster itself: what other tests take for granted."""
+
+import signal
+
+import pytest
+
+from tests.e2e.cluster.cleanup import clean
+
+
+@pytest.mark.cluster("1.21", "1.34")
+def test_clean_up_undoes_what_a_test_leaves(cluster):
+    pod = cluster.start_pod()
+    cluster.wait_pod(pod)
+    assert cluster.exec(pod, "echo hello") == "hello\n"
+    sleeper = cluster.spawn("sleep", "600")
+    device = cluster.make_device("zero")
+    cluster.service_account_kubeconfig("someone")
+    cluster.kubelet.stop(signal.SIGKILL)
+
+    clean(cluster)
+
+    assert not sleeper.running
+    assert not device.exists()
+    assert cluster.list("Pod") == []
+    assert cluster.get("ServiceAccount", "someone") is None
+    assert cluster.run_pod("echo again") == "again\n"
