@@ -1,0 +1,186 @@
+"""The agent as the SDK sees it."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nodeplug import (
+    Allocation,
+    ConfigError,
+    Device,
+    DeviceNode,
+    Driver,
+    Edits,
+    Resource,
+    TemporaryError,
+)
+from nodeplug.agent.explain import Explanation, explain
+from nodeplug.agent.hardware import match_units
+from nodeplug.agent.sources import Config, Sources, find_file
+from nodeplug.agent.survey import Offer, survey
+from nodeplug.agent.units import Host, Unit
+from nodeplug.agent.usual import path_entry, usual_entries
+from nodeplug.agent.watching import watched
+from nodeplug.host.files import under
+from nodeplug.model.allocation import merge
+from nodeplug.model.devices import Api
+
+log = logging.getLogger(__name__)
+
+
+def load_agent(
+    *,
+    config: Path | None,
+    devices: Sequence[str],
+    domain: str | None,
+    api: Api | None,
+    environ: Mapping[str, str],
+    usual: bool = False,
+) -> "Agent":
+    """Read the configuration, or raise a ConfigError with all that is wrong in it.
+
+    With `usual`, an agent for which nothing is configured offers the machine's usual devices.
+    """
+    file = config or find_file(skip_unrelated=usual)
+    sources = Sources(file, devices, domain, api, environ)
+    if usual and not file and not devices:
+        return _UsualAgent(sources)
+    return Agent(sources)
+
+
+class Agent(Driver):
+    """Offers what the configuration names, and follows changes to it and to the hardware."""
+
+    interval = 5  # for what sends no file event, such as a change of kernel driver
+    metrics_prefix = "generic_device_plugin"
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._data: bytes | None = sources.read_file()
+        self._config = sources.load(self._data)
+        self._file = sources.file.absolute() if sources.file and sources.file.is_file() else None
+        self._offers: Mapping[str, Offer] = {}
+        self._explained: object = None
+        self._said: set[tuple[int, str, str]] = set()
+        self.name = self._config.domain
+        self.options = self._config.options
+
+    @property
+    def watch(self) -> list[Path]:
+        paths = [under(self.host_root, p) for p in dict.fromkeys(watched(self._config.resources))]
+        return [*paths, self._file] if self._file else paths
+
+    def discover(self) -> Iterator[Resource | Device]:
+        self._reload()
+        host = Host(self.host_root)
+        self._offers = survey(self._config.resources, host, self._offers)
+        self._report(host)
+        for offer in self._offers.values():
+            yield Resource(offer.resource.name, api=offer.resource.api)
+            yield from offer.devices
+
+    def prepare(self, allocation: Allocation) -> Edits | None:
+        """Look hardware up again: since the last scan its nodes may have become another's."""
+        host = Host(self.host_root)
+        current = [self._current(device, host) for device in allocation.devices]
+        return None if current == list(allocation.devices) else merge(current)
+
+    def explain(self) -> Iterator[tuple[Offer, list[Explanation]]]:
+        """Each resource of the last scan, with what its selectors make of the host."""
+        host = Host(self.host_root)
+        for offer in self._offers.values():
+            yield offer, list(explain(offer.resource, host))
+
+    @property
+    def warnings(self) -> Sequence[str]:
+        return self._config.warnings
+
+    def _current(self, device: Device, host: Host) -> Device:
+        name = device.resource if "/" in device.resource else f"{self.name}/{device.resource}"
+        offer = self._offers.get(name)
+        if not offer or not any(group.match for group in offer.resource.groups):
+            return device
+        if not (known := next((u for u in offer.units if u.is_hardware_with(device.id)), None)):
+            return device
+        units = match_units(known.group, host)
+        unit = next((unit for unit in units if unit.key == known.key), None)
+        if unit is None or unit.reason:
+            self.rescan()
+            raise TemporaryError(
+                f"{device.id} of {name} is not usable: {unit.reason if unit else 'it is gone'}"
+            )
+        env = unit.env(offer.resource, device.id)
+        return replace(device, nodes=self._replacing(device, unit), env=env)
+
+    def _replacing(self, device: Device, unit: Unit) -> tuple[DeviceNode, ...]:
+        """The unit's nodes. A container path of the last scan cannot be taken back, so it must
+        lead to the same hardware too."""
+        paths = {node.container_path for node in unit.nodes}
+        if all(node.container_path in paths for node in device.nodes):
+            return unit.nodes
+        self.rescan()
+        if len(unit.nodes) != len(device.nodes):
+            raise TemporaryError(f"the nodes of {device.id} are changing")
+        renamed = zip(device.nodes, unit.nodes, strict=True)
+        stale = [replace(new, container_path=old.container_path) for old, new in renamed]
+        return (*unit.nodes, *(node for node in stale if node.container_path not in paths))
+
+    def _reload(self) -> None:
+        if not self._file:  # none, or a pipe, which can be read only once
+            return
+        last, self._data = self._data, None
+        try:
+            self._data = self._sources.read_file()
+            if self._data != last:
+                self._adopt(replace(self._sources, domain=self.name).load(self._data), self._data)
+        except ConfigError as error:
+            if self._data != last:
+                log.error("the last good configuration stays in use: %s", error)
+
+    def _adopt(self, config: Config, data: bytes) -> None:
+        log.info("reloaded %s", self._file)
+        asked = self._sources.load(data)
+        if (asked.domain, asked.options) != (self.name, self.options):
+            log.warning("domain, plugin-directory, listen and log-level change only at a restart")
+        for resource in config.resources:
+            if (old := self._offers.get(resource.name)) and old.resource.api != resource.api:
+                log.warning(
+                    "the API changed to %s, which does not know of the pods that hold devices "
+                    "now. Fix: drain the node",
+                    resource.api,
+                    extra={"resource": resource.name},
+                )
+        self._config = config
+
+    def _report(self, host: Host) -> None:
+        """Log what needs the operator, each thing once for as long as it lasts."""
+        outline = [(o.resource, o.notes, bool(o.units)) for o in self._offers.values()]
+        if (state := (outline, host.buses, self.warnings)) == self._explained:
+            return
+        self._explained = state
+        lines = [(logging.WARNING, "", warning) for warning in self.warnings]
+        for name, offer in self._offers.items():
+            lines += [(logging.WARNING, name, note) for note in offer.notes]
+            for e in explain(offer.resource, host):
+                if e.warning:
+                    lines.append((logging.WARNING, name, f"{e.place}: {e.warning}"))
+                elif e.reason and not offer.units:
+                    lines.append((logging.INFO, name, f"no match for {e.selector}: {e.reason}"))
+        for level, name, message in lines:
+            if (level, name, message) not in self._said:
+                log.log(level, "%s", message, extra={"resource": name} if name else {})
+        self._said = set(lines)
+
+
+class _UsualAgent(Agent):
+    """Looks for the usual devices at its start, when it knows the host's root."""
+
+    def __init__(self, sources: Sources) -> None:
+        stand_in = json.dumps(path_entry("zero", ["/dev/zero"], 10))  # every machine has it
+        super().__init__(replace(sources, devices=[stand_in]))
+
+    def start(self) -> None:
+        if entries := usual_entries(Host(self.host_root)):
+            self._config = replace(self._sources, devices=[json.dumps(entries)]).load(b"")

@@ -1,0 +1,72 @@
+"""What is wrong with a configuration, and where."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nodeplug import ConfigError
+from nodeplug.model.text import printable
+
+_MAX_LISTED = 100
+_MAX_QUOTED = 80
+
+
+class Place(NamedTuple):
+    """A file, flag or variable, and the line in it if it has lines."""
+
+    source: str
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.line}" if self.line else self.source
+
+
+class Problem(Exception):
+    """One mistake. Raised where reading cannot go on, and collected in `Problems`."""
+
+    def __init__(self, place: Place, cause: str, fix: str) -> None:
+        super().__init__(printable(f"{place}: {cause}. Fix: {fix}"))
+        self.place = place
+
+
+@dataclass
+class Problems:
+    errors: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+
+    def error(self, place: Place, cause: str, fix: str) -> None:
+        self.errors.append(Problem(place, cause, fix))
+
+    def warn(self, place: Place, cause: str, fix: str) -> None:
+        self.warnings.append(Problem(place, cause, fix))
+
+    def as_error(self) -> ConfigError:
+        # A misspelt key is often why a required one is missing, so warnings are shown too.
+        warnings = (f"warning: {line}" for line in _lines(self.warnings))
+        return ConfigError("\n".join([*_lines(self.errors), *warnings]))
+
+    def check(self) -> list[str]:
+        """Return the warnings, or raise all errors at once."""
+        if self.errors:
+            raise self.as_error()
+        return _lines(self.warnings)
+
+
+def _lines(problems: list[Problem]) -> list[str]:
+    lines = list(dict.fromkeys(map(str, sorted(problems, key=lambda problem: problem.place))))
+    if len(lines) > _MAX_LISTED:
+        lines[_MAX_LISTED:] = [f"and {len(lines) - _MAX_LISTED} more"]
+    return lines
+
+
+def quote(text: str) -> str:
+    return repr(text if len(text) <= _MAX_QUOTED else text[:_MAX_QUOTED] + "...")
+
+
+def suggest(word: str, choices: list[str]) -> str:
+    """A fix for an unknown word: the choice that it resembles, or else all of them."""
+    from difflib import get_close_matches
+
+    by_lower = {choice.lower(): choice for choice in choices}
+    if close := get_close_matches(word.lower()[:_MAX_QUOTED], by_lower, n=1):
+        return f"did you mean {by_lower[close[0]]!r}?"
+    return f"use one of {', '.join(choices)}"

@@ -1,0 +1,94 @@
+"""One scan: from the configuration and the host to what each resource offers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from nodeplug import Device
+from nodeplug.agent.config import MAX_DEVICES, Group, ResourceEntry
+from nodeplug.agent.conflicts import conflicts
+from nodeplug.agent.hardware import absence, match_units
+from nodeplug.agent.paths import path_units, usb_units
+from nodeplug.agent.units import Host, Unit
+
+_MAX_UNPLUGGED = 256  # remembered for each resource
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a resource offers, and why anything that it found is left out."""
+
+    resource: ResourceEntry
+    units: Sequence[Unit]
+    devices: Sequence[Device]
+    notes: Sequence[str]
+
+
+def survey(
+    resources: Sequence[ResourceEntry], host: Host, before: Mapping[str, Offer]
+) -> dict[str, Offer]:
+    found = {resource.name: _find(resource, host) for resource in resources}
+    withheld = conflicts(resources, found, host.root)
+    # A device that is gone must not shadow one that another resource has at its port now.
+    taken = {unit.key for units in found.values() for unit in units if unit.hardware}
+    offers = {}
+    for resource in resources:
+        units, notes = [], []
+        for unit in found[resource.name]:
+            if reason := withheld.get((resource.name, unit.key)):
+                notes.append(f"{_label(unit)} is withheld: {reason}")
+            else:
+                units.append(unit)
+        if last := before.get(resource.name):
+            units += _unplugged(last, resource, taken, host)
+        if sum(unit.group.count for unit in units) > MAX_DEVICES:
+            units = list(_first_that_fit(units))
+            notes.append(f"only the first {MAX_DEVICES} devices fit. Fix: lower count")
+        if last and (last.resource, last.units) == (resource, units):
+            devices = last.devices
+        else:
+            devices = [device for unit in units for device in unit.devices(resource)]
+        offers[resource.name] = Offer(resource, units, devices, notes)
+    return offers
+
+
+def _find(resource: ResourceEntry, host: Host) -> list[Unit]:
+    """Where groups overlap the later one wins, as in generic-device-plugin."""
+    units: dict[str, Unit] = {}
+    for group in resource.groups:
+        for unit in _units(group, host):
+            if (earlier := units.get(unit.key)) and earlier.group.count > group.count:
+                unit = replace(unit, group=replace(group, count=earlier.group.count))
+            units[unit.key] = unit
+    return list(units.values())
+
+
+def _units(group: Group, host: Host) -> Iterator[Unit]:
+    if group.match:
+        return match_units(group, host)
+    return usb_units(group, host) if group.usb else path_units(group, host)
+
+
+def _unplugged(last: Offer, resource: ResourceEntry, taken: set[str], host: Host) -> list[Unit]:
+    """Hardware that has left stays listed as unhealthy, so that its pod is told."""
+    selectors = {(group.match, group.identity) for group in resource.groups}
+    gone = [
+        replace(unit, nodes=(), reason=absence(unit.hardware, host))
+        for unit in last.units
+        if unit.hardware
+        and unit.key not in taken
+        and (unit.group.match, unit.group.identity) in selectors
+    ][:_MAX_UNPLUGGED]
+    taken.update(unit.key for unit in gone)
+    return gone
+
+
+def _first_that_fit(units: Sequence[Unit]) -> Iterator[Unit]:
+    room = MAX_DEVICES
+    for unit in units:
+        if (room := room - unit.group.count) < 0:
+            return
+        yield unit
+
+
+def _label(unit: Unit) -> str:
+    return unit.key if unit.hardware else (unit.nodes or unit.mounts)[0].host_path

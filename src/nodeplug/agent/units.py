@@ -1,0 +1,97 @@
+"""What a group finds, before it is copied `count` times and given to the SDK."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nodeplug import Device, DeviceNode, Mount
+from nodeplug.agent.config import Group, Placement, ResourceEntry
+from nodeplug.agent.values import fill
+from nodeplug.host import sysfs
+
+_MAX_ATTRIBUTE = 64  # bytes, in a ResourceSlice
+
+
+class Host:
+    """The machine during one scan. Each bus is read at most once."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.buses: dict[str, list[sysfs.Hardware]] = {}
+
+    def devices(self, bus: str) -> list[sysfs.Hardware]:
+        if bus not in self.buses:
+            self.buses[bus] = sysfs.devices(self.root, bus)
+        return self.buses[bus]
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    """A tuple of paths, or one piece of hardware.
+
+    key: what its IDs are made from: its paths, or the hardware's port, address or serial.
+    reason: why it is unhealthy, if it is.
+    """
+
+    key: str
+    group: Group
+    nodes: tuple[DeviceNode, ...] = ()
+    mounts: tuple[Mount, ...] = ()
+    hardware: sysfs.Hardware | None = None
+    facts: Mapping[str, str | int] = field(default_factory=dict)
+    reason: str = ""
+
+    def id(self, copy: int) -> str:
+        """The kubelet remembers these, so neither scheme can ever change."""
+        if self.hardware:
+            return f"{self.key}#{copy}" if copy else self.key
+        # As in generic-device-plugin, so that its pods keep their devices when it is replaced.
+        return hashlib.sha1(f"{copy}{self.key}".encode(), usedforsecurity=False).hexdigest()
+
+    def is_hardware_with(self, device_id: str) -> bool:
+        return self.hardware is not None and self.key in (device_id, device_id.rpartition("#")[0])
+
+    def env(self, resource: ResourceEntry, device_id: str) -> dict[str, str]:
+        if not resource.env:
+            return {}
+        facts = {**self._all_facts(), "id": device_id}
+        return {name: fill(template, facts) for name, template in resource.env.items()}
+
+    def devices(self, resource: ResourceEntry) -> Iterator[Device]:
+        facts = self._all_facts() if resource.api == "dra" else {}
+        facts.pop("containerPath", None)
+        attributes = {name: _shorten(v) if isinstance(v, str) else v for name, v in facts.items()}
+        for device_id in map(self.id, range(self.group.count)):
+            yield Device(
+                device_id,
+                resource=resource.name,
+                nodes=self.nodes,
+                mounts=self.mounts,
+                env=self.env(resource, device_id),
+                attributes=attributes,
+                numa=self.hardware.numa if self.hardware else None,
+                healthy=not self.reason,
+                reason=self.reason,
+            )
+
+    def _all_facts(self) -> dict[str, str | int]:
+        facts = dict(self.facts)
+        for first in (self.nodes or self.mounts)[:1]:
+            facts.update(path=first.host_path, containerPath=first.container_path)
+        return facts
+
+
+def place_node(placement: Placement, host_path: str) -> DeviceNode:
+    return DeviceNode(
+        host_path,
+        placement.container_path(host_path),
+        permissions=placement.permissions,
+        uid=placement.uid,
+        gid=placement.gid,
+        mode=placement.mode,
+    )
+
+
+def _shorten(text: str) -> str:
+    return text.encode()[:_MAX_ATTRIBUTE].decode(errors="ignore")

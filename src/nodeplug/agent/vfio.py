@@ -1,0 +1,52 @@
+"""VFIO hands out whole IOMMU groups, and only while no host driver holds a part of one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from nodeplug.agent import globs
+from nodeplug.host import sysfs
+from nodeplug.host.sysfs import Hardware
+
+_HARMLESS = ("pci-stub", "pcieport")  # the kernel allows these beside VFIO
+
+
+def is_bridge(function: Hardware) -> bool:
+    return any(code.startswith("0604") for code in function.classes)
+
+
+def is_bound(function: Hardware) -> bool:
+    """Whether it is on vfio-pci, or on a vendor's variant such as mlx5_vfio_pci."""
+    return any(driver.replace("_", "-").endswith("vfio-pci") for driver in function.drivers)
+
+
+def problem(function: Hardware, members: Sequence[Hardware]) -> str:
+    """Why a virtual machine could not use the function; empty if it could."""
+    if not function.iommu_group:
+        return (
+            f"{function.name} is in no IOMMU group. Fix: enable the IOMMU in the firmware, "
+            "and on Intel boot with intel_iommu=on"
+        )
+    if not is_bound(function):
+        driver = next(iter(function.drivers), "no driver")
+        return f"{function.name} is bound to {driver}. Fix: bind it to vfio-pci"
+    held = [
+        f"{member.name} is bound to {driver}"
+        for member in members
+        for driver in member.drivers
+        if not is_bound(member) and driver not in _HARMLESS
+    ]
+    if held:
+        return (
+            f"IOMMU group {function.iommu_group} is not viable: {', '.join(held)}. "
+            "Fix: bind every function of the group to vfio-pci"
+        )
+    return ""
+
+
+def nodes(root: Path, function: Hardware, members: Sequence[Hardware]) -> list[str]:
+    """The group's node and the container's, and those for iommufd where the kernel has them."""
+    if not function.iommu_group:
+        return []
+    own = [path for member in members for path in sysfs.nodes(member).get("vfio-dev", [])]
+    iommufd = [path for path in (*own, "/dev/iommu") if own and globs.exists(root, path)]
+    return [f"/dev/vfio/{function.iommu_group}", "/dev/vfio/vfio", *iommufd]
