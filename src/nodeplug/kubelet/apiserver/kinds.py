@@ -1,0 +1,93 @@
+"""The kinds of object that are served, and what each Kubernetes version serves of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nodeplug.model.errors import ConfigError
+
+Object = dict[str, Any]
+
+DRA_GROUP = "resource.k8s.io"
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    plural: str
+    group: str
+    namespaced: bool = False
+    has_status: bool = False
+    counts_generations: bool = False
+    selectable: tuple[str, ...] = ("metadata.name",)
+
+    def api_version(self, version: str = "v1") -> str:
+        return f"{self.group}/{version}" if self.group else "v1"
+
+    def describe(self, name: str) -> str:
+        """How the API server's messages name an object."""
+        return f'{self.plural}.{self.group} "{name}"' if self.group else f'{self.plural} "{name}"'
+
+
+NODE = Kind("Node", "nodes", "", has_status=True)
+CLASS = Kind("DeviceClass", "deviceclasses", DRA_GROUP, counts_generations=True)
+CLAIM = Kind(
+    "ResourceClaim",
+    "resourceclaims",
+    DRA_GROUP,
+    namespaced=True,
+    has_status=True,
+    selectable=("metadata.name", "metadata.namespace"),
+)
+SLICE = Kind(
+    "ResourceSlice",
+    "resourceslices",
+    DRA_GROUP,
+    counts_generations=True,
+    selectable=("metadata.name", "spec.nodeName", "spec.driver"),
+)
+KINDS = {kind.name: kind for kind in (NODE, CLASS, CLAIM, SLICE)}
+
+# Feature gate: the minor version that has it first, and the first where it is on by default.
+_GATES = {
+    "DRAAdminAccess": (32, 34),
+    "DRAResourceClaimDeviceStatus": (32, 33),
+    "DRAPrioritizedList": (33, 34),
+    "DRADeviceTaints": (33, 36),
+    "DRAPartitionableDevices": (33, 36),
+    "DRAConsumableCapacity": (34, 36),
+    "DRADeviceBindingConditions": (34, 36),
+    "DRAExtendedResource": (34, 36),
+    "DRAListTypeAttributes": (36, None),
+    "DRANodeAllocatableResources": (36, None),
+}
+
+
+@dataclass(frozen=True)
+class Release:
+    """What one API server serves."""
+
+    minor: int
+    dra_versions: tuple[str, ...]  # the preferred one first
+    gates: frozenset[str]  # those that are on
+
+    @classmethod
+    def of(cls, minor: int, dra: bool, overrides: Mapping[str, bool]) -> "Release":
+        known = {gate: default for gate, (since, default) in _GATES.items() if since <= minor}
+        if unknown := sorted(overrides.keys() - known.keys()):
+            raise ConfigError(
+                f"Kubernetes 1.{minor} has no DRA feature gate {unknown[0]}",
+                f"Use one of {', '.join(known)}." if known else "Use Kubernetes 1.32 or newer.",
+            )
+        defaults = {gate: since is not None and since <= minor for gate, since in known.items()}
+        gates = frozenset(gate for gate, on in {**defaults, **overrides}.items() if on)
+        if not dra or minor < 32:
+            return cls(minor, (), frozenset())
+        return cls(minor, {32: ("v1beta1",), 33: ("v1beta2", "v1beta1")}.get(minor, ("v1",)), gates)
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return [kind for kind in KINDS.values() if self.dra_versions or not kind.group]
+
+    def versions(self, kind: Kind) -> tuple[str, ...]:
+        return self.dra_versions if kind.group else ("v1",)

@@ -1,0 +1,70 @@
+"""Finds, starts and stops etcd and kube-apiserver."""
+
+import asyncio
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from nodeplug.host.files import remove
+from nodeplug.model.errors import ConfigError, ServeError
+
+_FIX = (
+    "put etcd and kube-apiserver on PATH, or name their directory in KUBEBUILDER_ASSETS, "
+    "or use the embedded API server"
+)
+
+
+class Program:
+    def __init__(self, name: str, directory: Path) -> None:
+        places = [os.environ.get("KUBEBUILDER_ASSETS"), os.environ.get("PATH")]
+        if not (path := shutil.which(name, path=os.pathsep.join(filter(None, places)))):
+            raise ConfigError(f"{name} was not found", _FIX)
+        self._path = Path(path).absolute()
+        self._directory = directory
+        self._log = directory / f"{name}.log"
+        self._process: subprocess.Popen[bytes] | None = None
+
+    async def kubernetes_minor(self) -> int:
+        try:
+            output = await asyncio.to_thread(
+                subprocess.check_output, [self._path, "--version"], text=True, timeout=30
+            )
+        except (OSError, subprocess.SubprocessError) as error:
+            raise ConfigError(f"cannot run {self._path}: {error}", _FIX) from None
+        if not (match := re.search(r"v1\.(\d+)", output)):
+            raise ConfigError(f"{self._path} does not tell its Kubernetes version", _FIX)
+        return int(match[1])
+
+    def start(self, *arguments: str) -> None:
+        # etcd takes settings from the environment, which could move it off our private socket.
+        environment = {key: value for key, value in os.environ.items() if "ETCD_" not in key}
+        remove(self._log)
+        try:
+            with self._log.open("xb") as log:
+                self._process = subprocess.Popen(
+                    [self._path, *arguments],
+                    cwd=self._directory,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
+        except OSError as error:
+            raise ConfigError(f"cannot run {self._path}: {error.strerror}", _FIX) from None
+
+    def check_alive(self) -> None:
+        if self._process and (status := self._process.poll()) is not None:
+            raise self.failure(f"exited with status {status}")
+
+    def failure(self, what: str) -> ServeError:
+        last_lines = self._log.read_text(errors="replace").strip().splitlines()[-3:]
+        return ServeError(f"{self._path} {what}. Its log ends: {' | '.join(last_lines)}", _FIX)
+
+    def kill(self) -> None:
+        """There is nothing to save, and a graceful exit would wait for every watch."""
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+            self._process = None
