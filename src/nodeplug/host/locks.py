@@ -44,12 +44,15 @@ class FileLock:
             os.close(self._descriptor)
             self._descriptor = None
 
-    async def __aenter__(self) -> None:
-        """For short waits. It retries, because a blocked `fcntl` could not be cancelled."""
+    async def acquire(self) -> None:
+        """It retries, because a blocked `fcntl` could not be cancelled."""
         delay = _FIRST_RETRY
         while not self.try_acquire():
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LAST_RETRY)
+
+    async def __aenter__(self) -> None:
+        await self.acquire()
 
     async def __aexit__(self, *exception: object) -> None:
         self.release()

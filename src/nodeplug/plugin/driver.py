@@ -1,5 +1,6 @@
 """The class that authors subclass."""
 
+import math
 import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nodeplug.model.allocation import Allocation, Edits
 from nodeplug.model.devices import CounterSet, Device, Resource
+from nodeplug.model.errors import DriverError
+from nodeplug.model.names import is_dns_subdomain
 
 Discovered: TypeAlias = Device | CounterSet | Resource
+
+
+def _check_seconds(setting: str, value: object) -> None:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise DriverError(f"{setting} is {value!r}", "give it a positive number of seconds")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +30,7 @@ class Timeouts:
     dra: one call to prepare or unprepare claims. The kubelet gives up after 45 s.
     discover: one `discover`. A longer one counts as failed.
     stop: the `stop` hook, and before it the calls that are in flight.
-    stuck: `start`, or any hook but `discover` that outlasts its deadline. Then serving ends with
+    stuck: `start`, and any hook that has outlasted its deadline. Then serving ends with
         `ServeError`, because only a restart frees the lane.
     """
 
@@ -33,14 +41,18 @@ class Timeouts:
     stop: float = 5
     stuck: float = 120
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            _check_seconds(f"Timeouts.{name}", value)
+
 
 class Driver:
     """A kind of hardware, offered to pods through the device plugin API or DRA.
 
     Set `name` and write `discover`; the rest is optional. Each hook may be plain or `async`. Plain
-    hooks run on daemon threads and async ones on an event loop of their own, so neither can stall
-    serving. `discover` has one lane, and all other hooks share a second: two hooks of that lane
-    never overlap, but `discover` may run beside any of them.
+    hooks run on daemon threads and async ones share an event loop of their own, so neither can
+    stall serving. `discover` has one lane, and all other hooks share a second: two hooks of that
+    lane never overlap, but `discover` may run beside any of them.
     """
 
     name: str = ""
@@ -159,3 +171,23 @@ class Driver:
 def defines(driver: Driver, hook: str) -> bool:
     """Whether the author wrote this hook."""
     return getattr(getattr(driver, hook), "__func__", None) is not getattr(Driver, hook)
+
+
+def check_driver(driver: object) -> None:
+    """Raise DriverError unless this is a driver with usable settings."""
+    if not isinstance(driver, Driver):
+        raise DriverError(
+            f"{driver!r} is not a driver", "pass an instance of a subclass of nodeplug.Driver"
+        )
+    kind = type(driver).__name__
+    if not isinstance(driver.name, str) or not is_dns_subdomain(driver.name):
+        raise DriverError(
+            f"{kind}.name is {driver.name!r}",
+            "set it to a lower-case DNS name, such as 'gpu.example.com'",
+        )
+    if not defines(driver, "discover"):
+        raise DriverError(f"{kind} has no discover hook", "write one that yields nodeplug.Device")
+    if not isinstance(driver.timeouts, Timeouts):
+        raise DriverError(f"{kind}.timeouts is {driver.timeouts!r}", "use nodeplug.Timeouts(...)")
+    if driver.interval is not None:
+        _check_seconds(f"{kind}.interval", driver.interval)

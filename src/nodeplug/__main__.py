@@ -1,0 +1,3 @@
+from nodeplug.cli.main import main
+
+main(prog_name="nodeplug")

@@ -1,0 +1,1 @@
+"""The commands: each parses, calls and prints. Only this package handles signals."""

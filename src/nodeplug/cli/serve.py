@@ -1,0 +1,105 @@
+"""`nodeplug serve`."""
+
+import logging
+import os
+import sys
+import threading
+from typing import Any
+
+import click
+
+from nodeplug import __version__
+from nodeplug.cli.signals import run_until_signal
+from nodeplug.cli.target import load_target, target_options
+from nodeplug.host import layout
+from nodeplug.model.errors import NodeplugError
+from nodeplug.plugin.logs import LEVELS, JsonFormatter, level_number
+
+log = logging.getLogger(__name__)
+
+_DIRECTORY = click.Path(file_okay=False)
+_EXIT_SECONDS = 2
+
+
+@click.command("serve")
+@target_options
+@click.option(
+    "--plugin-directory",
+    type=_DIRECTORY,
+    help="The kubelet's device plugin directory. It does not move with --kubelet-root.  "
+    f"[default: {layout.PLUGIN_DIRECTORY}]",
+)
+@click.option(
+    "--kubelet-root",
+    type=_DIRECTORY,
+    help=f"The kubelet's --root-dir, for DRA.  [default: {layout.KUBELET_ROOT}]",
+)
+@click.option(
+    "--kubelet-root-on-host",
+    type=_DIRECTORY,
+    help="The kubelet's own path to that directory, if this container mounts it elsewhere.",
+)
+@click.option(
+    "--cdi-directory",
+    type=_DIRECTORY,
+    help=f"Where DRA writes CDI specs.  [default: {layout.CDI_DIRECTORY}]",
+)
+@click.option("--node-name", metavar="NAME", help="This node, for DRA.  [default: $NODE_NAME]")
+@click.option(
+    "--kubeconfig",
+    type=click.Path(dir_okay=False),
+    help="For DRA.  [default: $KUBECONFIG, else in-cluster]",
+)
+@click.option(
+    "--listen",
+    metavar="[HOST]:PORT",
+    help="Serve /health, /ready and /metrics; '' for none.  [default: :8080 for the agent only]",
+)
+@click.option("--log-level", metavar="|".join(LEVELS), help="[default: info]")
+@click.version_option(__version__, prog_name="nodeplug", message="%(prog)s %(version)s")
+def command(**flags: Any) -> None:
+    """Run a driver, or the agent, for this node's kubelet.
+
+    TARGET is file.py, file.py:Class or module:Class. Without it, the agent offers the host devices
+    that --config or --device name. Logs are JSON lines on stdout. SIGHUP rescans, and reloads the
+    agent's configuration; SIGTERM stops.
+
+    \b
+    Examples:
+      nodeplug serve --device '{name: fuse, groups: [{count: 10, paths: [{path: /dev/fuse}]}]}'
+      nodeplug serve foo.py --api dra --listen :8080
+    """
+    _log_to_stdout(flags["log_level"] or "info")
+    names = ("target", "config", "devices", "domain", "api", "host_root")
+    target = load_target(**{name: flags.pop(name) for name in names})
+    given = {name: value for name, value in flags.items() if value is not None}
+    keywords: dict[str, Any] = {**target.defaults, **given}
+    logging.getLogger().setLevel(level_number(keywords.pop("log_level", "info")))
+
+    from nodeplug.plugin.runner import serve
+
+    log.info("nodeplug %s is starting %s", __version__, target.driver.name)
+    serving = serve(target.driver, api=target.api, host_root=target.host_root, **keywords)
+    status = 1
+    try:
+        run_until_signal(serving, on_hangup=target.driver.rescan)
+        status = 0
+        log.info("stopped")
+    except NodeplugError as error:
+        log.error("%s", error)
+        raise
+    finally:
+        _exit_soon(status)
+
+
+def _log_to_stdout(level: str) -> None:
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(handlers=[handler], level=level_number(level))
+
+
+def _exit_soon(status: int) -> None:
+    """Python waits at exit for threads that the driver started, and one of them may hang."""
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,67 @@
+"""Our values as device plugin messages. No I/O."""
+
+from collections.abc import Iterable
+
+from nodeplug.model.allocation import Edits
+from nodeplug.model.devices import Device, DeviceNode
+from nodeplug.model.errors import DriverError
+from nodeplug.plugin.snapshot import Offer
+from nodeplug.wire.messages import deviceplugin_pb2 as pb
+from nodeplug.wire.methods import HEALTHY, MAX_MESSAGE_BYTES, UNHEALTHY
+
+
+def device_list(devices: Iterable[Device]) -> bytes:
+    message = pb.ListAndWatchResponse()
+    for device in devices:
+        entry = message.devices.add(ID=device.id, health=HEALTHY if device.healthy else UNHEALTHY)
+        if device.numa is not None:
+            entry.topology.nodes.add(ID=device.numa)
+    return message.SerializeToString()
+
+
+def check_offer(offer: Offer) -> None:
+    devices = offer.devices.values()
+    # The list must also fit when every device has turned unhealthy, which is the longer word.
+    slack = (len(UNHEALTHY) - len(HEALTHY)) * sum(device.healthy for device in devices)
+    if (size := len(device_list(devices)) + slack) > MAX_MESSAGE_BYTES:
+        raise DriverError(
+            f"the {len(devices):,} devices of {offer.name} need a list of {size:,} bytes, "
+            f"and the kubelet takes at most {MAX_MESSAGE_BYTES:,} (4 MiB)",
+            "offer fewer devices or shorten their IDs",
+        )
+    for device in devices:
+        for node in device.nodes:
+            _check_node(node)
+
+
+def container_response(edits: Edits) -> pb.ContainerAllocateResponse:
+    if edits.status:
+        raise DriverError(
+            "the device plugin API cannot express Edits.status",
+            "set it only when allocation.api is 'dra'",
+        )
+    response = pb.ContainerAllocateResponse(envs=edits.env, annotations=edits.annotations)
+    for node in edits.nodes:
+        _check_node(node)
+        response.devices.add(
+            host_path=node.host_path,
+            container_path=node.container_path,
+            permissions=node.permissions,
+        )
+    for mount in edits.mounts:
+        response.mounts.add(
+            host_path=mount.host_path,
+            container_path=mount.container_path,
+            read_only=mount.read_only,
+        )
+    for name in edits.cdi_devices:
+        response.cdi_devices.add(name=name)
+    return response
+
+
+def _check_node(node: DeviceNode) -> None:
+    if (node.uid, node.gid, node.mode) != (None, None, None):
+        raise DriverError(
+            f"the device plugin API cannot set the owner or mode of {node.container_path}",
+            "use DRA, or leave out uid, gid and mode",
+        )

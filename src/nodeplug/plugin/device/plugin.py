@@ -1,0 +1,111 @@
+"""Serving each resource on a socket of its own, as resources come and go."""
+
+import asyncio
+import contextlib
+from typing import NoReturn
+
+from nodeplug.host import layout
+from nodeplug.host.events import FileEvents
+from nodeplug.host.files import ensure_writable
+from nodeplug.host.locks import FileLock
+from nodeplug.model.errors import DriverError
+from nodeplug.model.names import digest
+from nodeplug.plugin.context import Context
+from nodeplug.plugin.device.messages import check_offer
+from nodeplug.plugin.device.registration import Registration
+from nodeplug.plugin.device.service import ResourceService
+from nodeplug.plugin.driver import Driver, defines
+from nodeplug.plugin.listeners import fresh_socket_path
+from nodeplug.plugin.snapshot import Offer, Snapshot
+from nodeplug.wire import methods
+
+# Kubelets empty the device plugin directory when they start, but spare subdirectories.
+_STATE_DIRECTORY = "nodeplug"
+# A kubelet that gets a registration while it is dropping the last one may drop both.
+_HANDOVER_SECONDS = 0.05
+
+
+class DevicePlugin:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._resources: dict[str, _Resource] = {}
+        context.status.set("device-plugin", "starting the device plugin")
+
+    @staticmethod
+    def check(driver: Driver, snapshot: Snapshot) -> None:
+        if defines(driver, "unprepare") and not driver.unprepare_optional:
+            raise DriverError(
+                f"{type(driver).__name__} defines unprepare, which would never run: "
+                "the device plugin API does not say when a pod ends",
+                "serve it with --api dra, or clean up in `reset` and set unprepare_optional = True",
+            )
+        for offer in snapshot.offers("device-plugin"):
+            check_offer(offer)
+
+    async def run(self) -> None:
+        directory = self._context.settings.plugin_directory
+        ensure_writable(directory, "--plugin-directory", mode=0o750)
+        with contextlib.closing(FileEvents(self._kubelet_changed)) as events:
+            events.watch([directory / layout.KUBELET_SOCKET])
+            async with asyncio.TaskGroup() as tasks:
+                snapshot = None
+                while True:
+                    snapshot = await self._context.inventory.after(snapshot)
+                    self._follow(snapshot, tasks)
+
+    def _kubelet_changed(self) -> None:
+        for resource in self._resources.values():
+            resource.registration.kubelet_changed()
+
+    def _follow(self, snapshot: Snapshot, tasks: asyncio.TaskGroup) -> None:
+        offers = {offer.name: offer for offer in snapshot.offers("device-plugin")}
+        for name in self._resources.keys() - offers.keys():
+            self._resources.pop(name).withdraw()
+        for name, offer in offers.items():
+            if name in self._resources:
+                self._resources[name].service.update(offer)
+            else:
+                self._resources[name] = _Resource(self._context, offer, tasks)
+        nothing = "the driver has discovered no device and declared no resource"
+        self._context.status.set("device-plugin", None if snapshot.resources else nothing)
+
+
+class _Resource:
+    def __init__(self, context: Context, offer: Offer, tasks: asyncio.TaskGroup) -> None:
+        self._context = context
+        self._directory = context.settings.plugin_directory
+        self._state = self._directory / _STATE_DIRECTORY / digest(offer.name)
+        self.service = ResourceService(context, offer, self._state)
+        self.registration = Registration(
+            context, self.service, self._directory / layout.KUBELET_SOCKET
+        )
+        context.status.set(offer.name, f"{offer.name} is not registered yet")
+        self._task = tasks.create_task(self._run())
+
+    def withdraw(self) -> None:
+        # An empty list zeroes the capacity now; a lost stream alone takes five minutes to.
+        self.service.update(Offer(self.service.name, "device-plugin", {}))
+        self._context.status.set(self.service.name, None)
+        self._task.cancel()
+
+    async def _run(self) -> NoReturn:
+        name = self.service.name
+        ensure_writable(self._state, "--plugin-directory", mode=0o700)
+        # The kubelet tracks one endpoint per resource, and two instances break each other's.
+        lock = FileLock(self._state / "lock")
+        try:
+            if not lock.try_acquire():
+                self.registration.not_ready(f"standing by: another instance is serving {name}")
+                await lock.acquire()
+                await asyncio.sleep(_HANDOVER_SECONDS)
+            path = fresh_socket_path(self._directory, name)
+            routes = self.service.routes()
+            async with self._context.listeners.listen(
+                path, routes, methods.GET_OPTIONS
+            ) as listener:
+                try:
+                    await self.registration.run(listener)
+                finally:
+                    await self.service.end_streams()
+        finally:
+            lock.release()

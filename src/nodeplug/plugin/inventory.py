@@ -1,0 +1,195 @@
+"""Keeping the snapshot current: when `discover` runs, and what happens when it fails."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from nodeplug.host.clock import Clock
+from nodeplug.host.events import FileEvents
+from nodeplug.model.devices import Api
+from nodeplug.model.errors import DriverError, NodeplugError, PrepareError
+from nodeplug.plugin import metrics as names
+from nodeplug.plugin.driver import Driver, check_driver
+from nodeplug.plugin.hooks import HookCrashed, Hooks
+from nodeplug.plugin.metrics import Metrics
+from nodeplug.plugin.snapshot import Offer, Snapshot, all_unhealthy, take_snapshot
+from nodeplug.plugin.status import Status
+
+log = logging.getLogger(__name__)
+
+_FAILURES_BEFORE_UNHEALTHY = 3
+_RETRY_SECONDS = 10
+_FIRST_RETRY_SECONDS = 1  # before the first snapshot there is nothing to fall back on
+# Plugging in one device makes several files, so a scan waits for a pause in the events.
+_QUIET_SECONDS = 0.004
+_MAX_SETTLE_SECONDS = 0.5
+_MAX_HEALTH_LINES = 20
+
+
+class Inventory:
+    """`check` refuses, with a DriverError, a snapshot that the APIs in use cannot carry."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        api: Api,
+        check: Callable[[Snapshot], None],
+        hooks: Hooks,
+        status: Status,
+        metrics: Metrics,
+        clock: Clock,
+    ) -> None:
+        self._driver = driver
+        self._api = api
+        self._check = check
+        self._hooks = hooks
+        self._status = status
+        self._metrics = metrics
+        self._clock = clock
+        self._snapshot: Snapshot | None = None
+        self._replaced = asyncio.Event()
+        self._stale = asyncio.Event()
+        self._failures = 0
+        self._last_failure = ""
+
+    @property
+    def current(self) -> Snapshot:
+        """The newest snapshot. The APIs start only once there is one."""
+        assert self._snapshot is not None
+        return self._snapshot
+
+    async def after(self, seen: Snapshot | None) -> Snapshot:
+        """Wait until the current snapshot is not `seen`. A scan that finds no change makes none."""
+        while self._snapshot is seen:
+            await self._replaced.wait()
+        return self.current
+
+    async def run(self) -> NoReturn:
+        loop = asyncio.get_running_loop()
+
+        def rescan() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._stale.set)
+
+        self._driver._on_rescan = rescan
+        try:
+            with contextlib.closing(FileEvents(self._stale.set)) as events:
+                while True:
+                    self._stale.clear()
+                    await self._scan(events)
+                    if await self._clock.wait(self._stale, self._pause()):
+                        await self._settle()
+        finally:
+            self._driver._on_rescan = None
+
+    def _pause(self) -> float | None:
+        if not self._failures:
+            return self._driver.interval
+        retry = _RETRY_SECONDS if self._snapshot else _FIRST_RETRY_SECONDS * self._failures
+        return min(retry, _RETRY_SECONDS, self._driver.interval or _RETRY_SECONDS)
+
+    async def _settle(self) -> None:
+        give_up = self._clock.now() + _MAX_SETTLE_SECONDS
+        while self._stale.is_set() and self._clock.now() < give_up:
+            self._stale.clear()
+            await asyncio.sleep(_QUIET_SECONDS)
+
+    async def _scan(self, events: FileEvents) -> None:
+        watched: list[str] | None = None
+
+        def digest(found: object) -> Snapshot:
+            nonlocal watched
+            try:
+                snapshot = take_snapshot(found, self._driver.name, self._api)
+            finally:  # the file whose absence failed the scan may be among them
+                watched = _watched_paths(self._driver)
+            if self._snapshot is not None and snapshot == self._snapshot:
+                return self._snapshot
+            self._check(snapshot)
+            return snapshot
+
+        try:
+            snapshot = await self._hooks.discover(digest)
+        except NodeplugError as error:
+            self._failed(error)
+        else:
+            if self._failures:
+                log.info("discovery works again")
+            self._failures, self._last_failure = 0, ""
+            self._status.set("discovery", None)
+            self._replace(snapshot)
+        if watched is not None and events.watch(watched):
+            self._stale.set()  # a change between the scan and the watch would be lost
+
+    def _failed(self, error: NodeplugError) -> None:
+        if self._snapshot is None and not isinstance(error, PrepareError):
+            raise error  # a mistake in the driver, which waiting will not cure
+        self._failures += 1
+        if str(error) != self._last_failure:
+            self._last_failure = str(error)
+            crash = error.__cause__ if isinstance(error, HookCrashed) else None
+            log.error("discovery failed: %s", error, exc_info=crash)
+        reason = f"discovery is failing: {error}"
+        if self._snapshot is None:
+            self._status.set("discovery", reason)
+        elif self._failures == _FAILURES_BEFORE_UNHEALTHY:
+            self._replace(all_unhealthy(self._snapshot, reason))
+
+    def _replace(self, snapshot: Snapshot) -> None:
+        if snapshot is self._snapshot:
+            return
+        before = self._snapshot.resources if self._snapshot else {}
+        for name in before.keys() - snapshot.resources.keys():
+            log.info("no longer offering %s", name, extra={"resource": name})
+            self._metrics.forget(names.DEVICES, name)
+            self._metrics.forget(names.UNHEALTHY, name)
+        for name, offer in snapshot.resources.items():
+            if offer != before.get(name):
+                self._report(offer, before.get(name))
+        self._snapshot = snapshot
+        self._replaced.set()
+        self._replaced = asyncio.Event()
+
+    def _report(self, offer: Offer, before: Offer | None) -> None:
+        extra = {"resource": offer.name}
+        count = len(offer.devices)
+        unhealthy = [device for device in offer.devices.values() if not device.healthy]
+        log.info(
+            "offering %s through %s: %d devices, %d unhealthy",
+            *(offer.name, offer.api, count, len(unhealthy)),
+            extra=extra,
+        )
+        known = before.devices if before else {}
+        news = [device for device in unhealthy if known.get(device.id) != device]
+        for device in news[:_MAX_HEALTH_LINES]:
+            reason = device.reason or "no reason given"
+            log.warning("device %s is unhealthy: %s", device.id, reason, extra=extra)
+        self._metrics.set(names.DEVICES, offer.name, value=count)
+        self._metrics.set(names.UNHEALTHY, offer.name, value=len(unhealthy))
+        self._metrics.add(names.ALLOCATIONS, offer.name, amount=0)
+        self._metrics.add(names.RESTARTS, offer.name, amount=0)
+
+
+def _watched_paths(driver: Driver) -> list[str]:
+    watch = driver.watch
+    try:
+        paths = [watch] if isinstance(watch, str | os.PathLike) else list(watch)
+        return [os.fsdecode(path) for path in paths]
+    except TypeError:
+        raise DriverError(f"`watch` is {watch!r}", "make it a list of paths") from None
+
+
+async def scan_once(driver: Driver, api: Api, host_root: Path = Path("/")) -> Snapshot:
+    """Start the driver, discover once and stop it, serving nothing. Raises NodeplugError."""
+    check_driver(driver)
+    driver.host_root = host_root
+    with contextlib.closing(Hooks(driver, Clock(), Metrics(""))) as hooks:
+        await hooks.start()
+        try:
+            return await hooks.discover(lambda found: take_snapshot(found, driver.name, api))
+        finally:
+            await hooks.stop()

@@ -1,0 +1,118 @@
+"""The HTTP listener: /health, /ready and /metrics. GET only, and bounded in every way."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+
+from nodeplug.model.errors import ConfigError
+from nodeplug.model.text import encodable
+from nodeplug.plugin.context import Context
+from nodeplug.plugin.metrics import READY
+
+_MAX_HEAD_BYTES = 8192
+_MAX_CONNECTIONS = 64
+_CONNECTION_SECONDS = 10
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+@contextlib.asynccontextmanager
+async def serve_probes(address: str, context: Context) -> AsyncIterator[None]:
+    probes = _Probes(context)
+    server = await asyncio.start_server(probes.accept, sock=_bind(address), limit=_MAX_HEAD_BYTES)
+    try:
+        yield
+    finally:
+        server.close()
+        await probes.close()
+
+
+def _bind(address: str) -> socket.socket:
+    host, colon, port = address.rpartition(":")
+    if not colon or not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 2**16):
+        raise ConfigError(
+            f"cannot listen on {address!r}", "give --listen as [HOST]:PORT, such as ':8080'"
+        )
+    host = host.strip("[]")
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, int(port)), family=family, dualstack_ipv6=both)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot listen on {address}: {error.strerror}", "choose another address with --listen"
+        ) from None
+
+
+class _Probes:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._connections: dict[asyncio.Task[None], None] = {}  # oldest first
+        self._liveness: asyncio.Task[str | None] | None = None
+
+    def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # The oldest gives way, so that idle connections cannot lock out the liveness probe.
+        if len(self._connections) >= _MAX_CONNECTIONS:
+            oldest = next(iter(self._connections))
+            del self._connections[oldest]
+            oldest.cancel()
+        task = asyncio.create_task(self._converse(reader, writer))
+        self._connections[task] = None
+
+        def hang_up(_: object) -> None:
+            self._connections.pop(task, None)
+            writer.transport.abort()
+
+        task.add_done_callback(hang_up)
+
+    async def close(self) -> None:
+        tasks = [*self._connections, *filter(None, [self._liveness])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+            async with asyncio.timeout(_CONNECTION_SECONDS):
+                head = await reader.readuntil(b"\r\n\r\n")
+                method, _, rest = head.partition(b" ")
+                writer.write(await self._answer(method, rest.partition(b" ")[0].partition(b"?")[0]))
+                writer.close()
+                await writer.wait_closed()
+
+    async def _answer(self, method: bytes, path: bytes) -> bytes:
+        status, metrics = self._context.status, self._context.metrics
+        if method != b"GET":
+            return _response(HTTPStatus.METHOD_NOT_ALLOWED)
+        if path == b"/health":
+            return _verdict(await self._problem())
+        if path == b"/ready":
+            return _verdict(status.reason)
+        if path == b"/metrics":
+            metrics.set(READY, value=status.ready)
+            return _response(HTTPStatus.OK, metrics.render(), _METRICS_TYPE)
+        return _response(HTTPStatus.NOT_FOUND)
+
+    async def _problem(self) -> str | None:
+        """Requests that overlap share one round of calls."""
+        if self._liveness is None or self._liveness.done():
+            self._liveness = asyncio.create_task(self._context.listeners.problem())
+        return await asyncio.shield(self._liveness)
+
+
+def _verdict(problem: str | None) -> bytes:
+    if problem:
+        return _response(HTTPStatus.SERVICE_UNAVAILABLE, f"{encodable(problem)}\n".encode())
+    return _response(HTTPStatus.OK)
+
+
+def _response(
+    status: HTTPStatus, body: bytes = b"", kind: str = "text/plain; charset=utf-8"
+) -> bytes:
+    head = (
+        f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {kind}\r\n"
+        f"Content-Length: {len(body)}\r\nX-Content-Type-Options: nosniff\r\n"
+        "Allow: GET\r\nConnection: close\r\n\r\n"
+    )
+    return head.encode() + body

@@ -1,0 +1,189 @@
+"""Running a driver: every task that serves it has its owner here."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from pathlib import Path
+from typing import NoReturn, Protocol, TypeAlias
+
+from nodeplug.host import layout
+from nodeplug.host.clock import Clock
+from nodeplug.host.files import read_boot_id
+from nodeplug.model.devices import Api
+from nodeplug.model.errors import NodeplugError, ServeError
+from nodeplug.plugin.context import Context
+from nodeplug.plugin.driver import Driver, check_driver
+from nodeplug.plugin.hooks import Hooks
+from nodeplug.plugin.inventory import Inventory
+from nodeplug.plugin.listeners import Listeners
+from nodeplug.plugin.logs import level_number
+from nodeplug.plugin.metrics import Metrics
+from nodeplug.plugin.probes import serve_probes
+from nodeplug.plugin.settings import Settings
+from nodeplug.plugin.snapshot import Snapshot
+from nodeplug.plugin.status import Status
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class ApiPlugin(Protocol):
+    """One of the two APIs. Its constructor gives the status its reasons for not being ready."""
+
+    def __init__(self, context: Context) -> None: ...
+
+    @staticmethod
+    def check(driver: Driver, snapshot: Snapshot) -> None:
+        """Raise DriverError if this API cannot carry the snapshot. Runs on another thread."""
+
+    async def run(self) -> None:
+        """Serve until cancelled."""
+
+
+def _implementation(api: Api) -> type[ApiPlugin]:
+    # Imported on demand: a device plugin should not pay for a Kubernetes client.
+    if api == "dra":
+        from nodeplug.plugin.dra.plugin import DraPlugin
+
+        return DraPlugin
+    from nodeplug.plugin.device.plugin import DevicePlugin
+
+    return DevicePlugin
+
+
+def check_snapshot(driver: Driver, snapshot: Snapshot, default: Api) -> None:
+    """Raise DriverError if serving this snapshot would be refused."""
+    for api in _apis(snapshot, default):
+        _implementation(api).check(driver, snapshot)
+
+
+def _apis(snapshot: Snapshot, default: Api) -> set[Api]:
+    return {offer.api for offer in snapshot.resources.values()} or {default}
+
+
+class Plugin:
+    """One running instance of a driver."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        settings: Settings,
+        *,
+        clock: Clock | None = None,
+        boot_id: str | None = None,
+    ) -> None:
+        check_driver(driver)
+        driver.host_root = settings.host_root
+        clock = clock or Clock()
+        metrics = Metrics(driver.metrics_prefix)
+        hooks = Hooks(driver, clock, metrics)
+        self.status = Status()
+        self.status.set("runner", "waiting for the driver to start and discover its devices")
+
+        def check(snapshot: Snapshot) -> None:
+            check_snapshot(driver, snapshot, settings.api)
+
+        self.context = Context(
+            driver=driver,
+            settings=settings,
+            inventory=Inventory(driver, settings.api, check, hooks, self.status, metrics, clock),
+            hooks=hooks,
+            listeners=Listeners(clock, metrics, driver.timeouts.stop),
+            status=self.status,
+            metrics=metrics,
+            clock=clock,
+            boot_id=read_boot_id() if boot_id is None else boot_id,
+        )
+
+    async def run(self) -> NoReturn:
+        """Serve until cancelled. A failure is raised once, as a NodeplugError, after clean-up."""
+        context = self.context
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(context.hooks.close)
+            if context.settings.listen:
+                await stack.enter_async_context(serve_probes(context.settings.listen, context))
+            await context.hooks.start()
+            stack.push_async_callback(context.hooks.stop)
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(context.hooks.supervise())
+                    tasks.create_task(context.listeners.supervise())
+                    tasks.create_task(context.inventory.run())
+                    await self._start_apis(tasks)
+            except ExceptionGroup as group:
+                failure = _first_failure(group)
+        raise failure
+
+    async def _start_apis(self, tasks: asyncio.TaskGroup) -> None:
+        """An API starts with its first resource and then stays, as it may have claims to undo."""
+        running: set[Api] = set()
+        snapshot = None
+        try:
+            while True:
+                snapshot = await self.context.inventory.after(snapshot)
+                for api in _apis(snapshot, self.context.settings.api) - running:
+                    running.add(api)
+                    tasks.create_task(_implementation(api)(self.context).run())
+                self.status.set("runner", None)
+        finally:
+            self.status.set("runner", "stopping")
+
+
+def _first_failure(error: Exception) -> NodeplugError:
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, NodeplugError):
+        return error
+    failure = ServeError(f"serving failed: {type(error).__name__}: {error}", "restart the plugin")
+    failure.__cause__ = error
+    return failure
+
+
+async def serve(
+    driver: Driver,
+    *,
+    api: Api = "device-plugin",
+    domain: str | None = None,
+    plugin_directory: PathLike = layout.PLUGIN_DIRECTORY,
+    kubelet_root: PathLike = layout.KUBELET_ROOT,
+    kubelet_root_on_host: PathLike | None = None,
+    cdi_directory: PathLike = layout.CDI_DIRECTORY,
+    host_root: PathLike = "/",
+    node_name: str | None = None,
+    kubeconfig: PathLike | None = None,
+    listen: str | None = None,
+    log_level: str | None = None,
+) -> NoReturn:
+    """Offer the driver's devices to the kubelet until cancelled.
+
+    Cancelling withdraws the registration, lets calls finish for a bounded time and removes the
+    sockets. It unprepares nothing. No signal handler or log handler is installed.
+
+    api: for each resource that does not choose its own.
+    domain: replaces the driver's `name`.
+    plugin_directory: where the device plugin API lives. It does not move with the kubelet's root.
+    kubelet_root: the kubelet's `--root-dir` as this process sees it, for DRA.
+    kubelet_root_on_host: the same as the kubelet sees it, if that differs.
+    host_root: where this process sees the host's `/dev` and `/sys`.
+    node_name: else `NODE_NAME`. kubeconfig: else `KUBECONFIG`, else in-cluster. For DRA.
+    listen: `[HOST]:PORT` for /health, /ready and /metrics.
+    log_level: sets the level of the `nodeplug` logger.
+
+    Raises ConfigError or DriverError if it cannot start, and ServeError if it cannot go on.
+    """
+    if log_level is not None:
+        logging.getLogger("nodeplug").setLevel(level_number(log_level))
+    if domain is not None:
+        driver.name = domain
+    settings = Settings(
+        api=api,
+        plugin_directory=Path(plugin_directory).absolute(),
+        kubelet_root=Path(kubelet_root).absolute(),
+        kubelet_root_on_host=Path(kubelet_root_on_host) if kubelet_root_on_host else None,
+        cdi_directory=Path(cdi_directory).absolute(),
+        host_root=Path(host_root).absolute(),
+        node_name=node_name or os.environ.get("NODE_NAME") or None,
+        kubeconfig=Path(kubeconfig) if kubeconfig else None,
+        listen=listen,
+    )
+    await Plugin(driver, settings).run()

@@ -1,0 +1,39 @@
+"""Whether the plugin is ready, and if not, why."""
+
+import asyncio
+
+
+class Status:
+    """Each part of the plugin keeps its own reason, under a key of its choice."""
+
+    def __init__(self) -> None:
+        self._reasons: dict[str, str] = {}
+        self._ready = asyncio.Event()
+        self._ready.set()
+
+    @property
+    def ready(self) -> bool:
+        return not self._reasons
+
+    @property
+    def reason(self) -> str:
+        """A line for each thing that is amiss."""
+        return "\n".join(dict.fromkeys(self._reasons.values()))
+
+    def set(self, key: str, reason: str | None) -> bool:
+        """Give or, with None, withdraw a reason. Returns whether that is news, to log it once."""
+        if self._reasons.get(key) == reason:
+            return False
+        if reason is None:
+            del self._reasons[key]
+        else:
+            self._reasons[key] = reason
+        if self._reasons:
+            self._ready.clear()
+        else:
+            self._ready.set()
+        return True
+
+    async def wait_ready(self) -> None:
+        while not self.ready:
+            await self._ready.wait()
