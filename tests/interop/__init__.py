@@ -1,0 +1,26 @@
+"""Plugins in Go, on the Kubernetes project's own libraries: independent peers for nodeplug.
+
+Both offer `--devices` (8) devices, foo-0 and up. Each gives a container /dev/null as /dev/foo-N.
+
+device-plugin   resource go.example.com/foo; sets FOO=foo-0,foo-1
+                --plugin-directory
+dra-driver      driver go.example.com; sets FOO_0=1
+                --kubelet-root --cdi-directory --kubeconfig --node-name --qps --report-status
+"""
+
+import functools
+import subprocess
+from pathlib import Path
+
+DRIVER = "go.example.com"
+RESOURCE = f"{DRIVER}/foo"
+
+_SOURCE = Path(__file__).parent
+
+
+@functools.cache
+def build(name):
+    """The path of a plugin's binary. A first build takes minutes; Go's cache makes others quick."""
+    binary = _SOURCE / "build" / name
+    subprocess.run(["go", "build", "-o", binary, f"./{name}"], cwd=_SOURCE, check=True)
+    return binary
