@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 from google.protobuf.message import Message
 
+from nodeplug.wire.messages import cri_pb2 as cri
 from nodeplug.wire.messages import deviceplugin_pb2 as dp
 from nodeplug.wire.messages import dra_pb2 as dra
 from nodeplug.wire.messages import health_pb2 as health
@@ -105,3 +106,5 @@ GET_ALLOCATABLE_RESOURCES = Unary(
     pods.AllocatableResourcesRequest,
     pods.AllocatableResourcesResponse,
 )
+
+RUNTIME_STATUS = Unary("runtime.v1.RuntimeService", "Status", cri.StatusRequest, cri.StatusResponse)
