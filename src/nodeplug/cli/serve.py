@@ -32,12 +32,7 @@ _EXIT_SECONDS = 2
 @click.option(
     "--kubelet-root",
     type=_DIRECTORY,
-    help=f"The kubelet's --root-dir, for DRA.  [default: {layout.KUBELET_ROOT}]",
-)
-@click.option(
-    "--kubelet-root-on-host",
-    type=_DIRECTORY,
-    help="The kubelet's own path to that directory, if this container mounts it elsewhere.",
+    help=f"The kubelet's --root-dir as mounted here, for DRA.  [default: {layout.KUBELET_ROOT}]",
 )
 @click.option(
     "--cdi-directory",

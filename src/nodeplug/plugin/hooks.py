@@ -118,6 +118,10 @@ class Hooks:
         def work() -> T:
             return digest(self._loop.finish(getattr(self._driver, hook)(*arguments)))
 
+        return await self.run(hook, work, deadline)
+
+    async def run(self, hook: str, work: Callable[[], T], deadline: float) -> T:
+        """Run author's code on a lane, under this name. Raises HookCrashed without logging it."""
         lane = self._discovery if hook == "discover" else self._others
         began, outcome = self._clock.now(), "error"
         try:
@@ -150,11 +154,12 @@ def _edits(result: object) -> Edits | None:
 
 
 def _ids(result: object) -> list[str]:
-    chosen = list(result) if isinstance(result, Iterable) else [result]
-    for item in chosen:
+    ids = []
+    for item in result if isinstance(result, Iterable) else [result]:
         if not isinstance(item, Device):
             raise DriverError(
                 f"the prefer hook returned a {type(item).__name__}",
                 "return a list of devices from `available`",
             )
-    return [device.id for device in chosen]
+        ids.append(item.id)
+    return ids

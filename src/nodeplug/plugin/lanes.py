@@ -52,6 +52,7 @@ class Lane:
         loop = asyncio.get_running_loop()
         outcome: asyncio.Future[tuple[Any, Exception | None]] = loop.create_future()
         began = self._clock.now()
+        cancel_timer: Callable[[], None]
 
         def settle(value: Any, error: Exception | None) -> None:
             if not outcome.done():

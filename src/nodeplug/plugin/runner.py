@@ -146,7 +146,6 @@ async def serve(
     domain: str | None = None,
     plugin_directory: PathLike = layout.PLUGIN_DIRECTORY,
     kubelet_root: PathLike = layout.KUBELET_ROOT,
-    kubelet_root_on_host: PathLike | None = None,
     cdi_directory: PathLike = layout.CDI_DIRECTORY,
     host_root: PathLike = "/",
     node_name: str | None = None,
@@ -163,7 +162,6 @@ async def serve(
     domain: replaces the driver's `name`.
     plugin_directory: where the device plugin API lives. It does not move with the kubelet's root.
     kubelet_root: the kubelet's `--root-dir` as this process sees it, for DRA.
-    kubelet_root_on_host: the same as the kubelet sees it, if that differs.
     host_root: where this process sees the host's `/dev` and `/sys`.
     node_name: else `NODE_NAME`. kubeconfig: else `KUBECONFIG`, else in-cluster. For DRA.
     listen: `[HOST]:PORT` for /health, /ready and /metrics.
@@ -179,7 +177,6 @@ async def serve(
         api=api,
         plugin_directory=Path(plugin_directory).absolute(),
         kubelet_root=Path(kubelet_root).absolute(),
-        kubelet_root_on_host=Path(kubelet_root_on_host) if kubelet_root_on_host else None,
         cdi_directory=Path(cdi_directory).absolute(),
         host_root=Path(host_root).absolute(),
         node_name=node_name or os.environ.get("NODE_NAME") or None,

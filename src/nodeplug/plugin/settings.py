@@ -15,7 +15,6 @@ class Settings:
     api: Api = "device-plugin"
     plugin_directory: Path = layout.PLUGIN_DIRECTORY
     kubelet_root: Path = layout.KUBELET_ROOT
-    kubelet_root_on_host: Path | None = None
     cdi_directory: Path = layout.CDI_DIRECTORY
     host_root: Path = Path("/")
     node_name: str | None = None

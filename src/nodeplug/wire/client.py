@@ -71,7 +71,8 @@ class Client:
         """Closing the generator, or cancelling its reader, ends the call."""
         call: Any = None
         try:
-            call = self._channel.unary_stream(method.path)(_encode(request))
+            start: Any = self._channel.unary_stream(method.path)
+            call = start(_encode(request))
             while (data := await call.read()) is not grpc.aio.EOF:
                 yield _decode(method, data)
         except (grpc.aio.AioRpcError, grpc.aio.UsageError) as error:
