@@ -1,0 +1,19 @@
+"""The kubelet's side of both plugin APIs, for testing a plugin without a cluster."""
+
+from nodeplug.kubelet.claims import Claim, PublishedDevice, Request
+from nodeplug.kubelet.errors import PodError, WaitTimeout
+from nodeplug.kubelet.events import Event
+from nodeplug.kubelet.kubelet import Kubelet
+from nodeplug.kubelet.pods import Container, Pod
+
+__all__ = [
+    "Claim",
+    "Container",
+    "Event",
+    "Kubelet",
+    "Pod",
+    "PodError",
+    "PublishedDevice",
+    "Request",
+    "WaitTimeout",
+]

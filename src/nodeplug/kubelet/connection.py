@@ -1,0 +1,124 @@
+"""The kubelet's connection to one socket of a plugin, with every call on record."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncGenerator, Iterator
+from pathlib import Path
+
+from nodeplug.kubelet.context import Context
+from nodeplug.kubelet.errors import Failure
+from nodeplug.wire import sockets
+from nodeplug.wire.client import Client
+from nodeplug.wire.errors import Code, RpcError
+from nodeplug.wire.methods import Request, Response, Stream, Unary
+
+DIAL_SECONDS = 10
+_DEADLINE = "context deadline exceeded"
+_CLOSING = "grpc: the client connection is closing"
+_TOO_LARGE = re.compile(r"Received message larger than max (\(\d+ vs\. \d+\))")
+_HUNG_UP = re.compile(r"Socket closed|Connection reset by peer|Broken pipe")
+
+
+class Connection:
+    """Deadlines follow the kubelet's clock, and transport errors read as Go's do."""
+
+    def __init__(self, context: Context, path: Path, authority: str, plugin: str = "") -> None:
+        self.path = path
+        self.plugin = plugin
+        self._context = context
+        self._client = Client(path, authority=authority)
+
+    async def dial(self, seconds: float = DIAL_SECONDS) -> None:
+        """Keep trying until the plugin listens."""
+        try:
+            async with self._context.clock.timeout(seconds):
+                await self._client.connected()
+        except TimeoutError:
+            raise Failure(_DEADLINE) from None
+
+    async def lost(self) -> None:
+        await self._client.disconnected()
+
+    async def close(self) -> None:
+        """Calls in flight fail with CANCELLED."""
+        await self._client.close()
+
+    async def call(
+        self, method: Unary[Request, Response], request: Request, seconds: float | None = None
+    ) -> Response:
+        journal, clock = self._context.journal, self._context.clock
+        sent = journal.emit("call", self.plugin, self.path, call=method.name, request=request)
+        journal.pending_calls[sent.number] = sent
+
+        def record(**outcome: object) -> None:
+            journal.emit(
+                "reply",
+                self.plugin,
+                self.path,
+                call=method.name,
+                request=request,
+                duration=clock.now() - sent.time,
+                **outcome,
+            )
+
+        try:
+            try:
+                with self._errors_of_go():
+                    async with clock.timeout(seconds):
+                        response = await self._client.call(method, request, timeout=seconds)
+            finally:
+                del journal.pending_calls[sent.number]
+        except RpcError as error:
+            record(error=str(error), code=error.code)
+            raise
+        record(response=response)
+        return response
+
+    async def stream(self, method: Stream[Request, Response]) -> AsyncGenerator[Response, None]:
+        journal = self._context.journal
+        journal.emit("call", self.plugin, self.path, call=method.name, request=method.request())
+        try:
+            with self._errors_of_go():
+                async with contextlib.aclosing(self._client.stream(method)) as responses:
+                    async for response in responses:
+                        yield response
+        except RpcError as error:
+            journal.emit(
+                "reply", self.plugin, self.path, call=method.name, error=str(error), code=error.code
+            )
+            raise
+        journal.emit("reply", self.plugin, self.path, call=method.name)
+
+    def unreachable(self) -> RpcError:
+        """What a call gives while nothing listens."""
+        missing = sockets.identity(self.path) is None
+        why = "no such file or directory" if missing else "connection refused"
+        dialing = f"transport: Error while dialing: dial unix {self.path}: connect: {why}"
+        return RpcError(Code.UNAVAILABLE, f'connection error: desc = "{dialing}"')
+
+    @contextlib.contextmanager
+    def _errors_of_go(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            raise RpcError(Code.DEADLINE_EXCEEDED, _DEADLINE) from None
+        except asyncio.CancelledError:
+            # grpc reports a closed channel as a cancellation, though nobody cancelled the task.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RpcError(Code.CANCELLED, _CLOSING) from None
+        except RpcError as error:
+            raise self._reworded(error) from None
+
+    def _reworded(self, error: RpcError) -> RpcError:
+        code, text = error.code, error.message
+        if code is Code.DEADLINE_EXCEEDED and text == "Deadline Exceeded":
+            return RpcError(code, _DEADLINE)
+        if code is Code.RESOURCE_EXHAUSTED and (sizes := _TOO_LARGE.search(text)):
+            return RpcError(code, f"grpc: received message larger than max {sizes[1]}")
+        if code is Code.UNAVAILABLE and text.startswith("failed to connect to all addresses"):
+            return self.unreachable()
+        if code is Code.UNAVAILABLE and _HUNG_UP.search(text):
+            return RpcError(code, "error reading from server: EOF")
+        return error

@@ -1,0 +1,63 @@
+"""What the parts of one running kubelet share."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from nodeplug.host import layout
+from nodeplug.host.clock import Clock
+from nodeplug.kubelet.apiserver import ApiServer
+from nodeplug.kubelet.events import Journal
+from nodeplug.kubelet.versions import Version
+
+T = TypeVar("T")
+
+
+class Tasks:
+    """Owns background tasks: reports those that fail, and ends them all."""
+
+    def __init__(self, on_failure: Callable[[BaseException], object]) -> None:
+        self._on_failure = on_failure
+        self._running: set[asyncio.Task[Any]] = set()
+        self._closed = False
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._ended)
+        if self._closed:
+            task.cancel()
+        return task
+
+    async def close(self) -> None:
+        self._closed = True
+        for task in self._running:
+            task.cancel()
+        while self._running:
+            await asyncio.wait(self._running.copy())
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_failure(error)
+
+
+@dataclass(frozen=True)
+class Context:
+    root: Path
+    cdi_directory: Path
+    host_root: Path | None
+    node_name: str
+    version: Version
+    dra: bool
+    wiping_delay: float
+    api: ApiServer | None
+    clock: Clock
+    journal: Journal
+    tasks: Tasks
+
+    @property
+    def plugin_directory(self) -> Path:
+        return self.root / layout.DEVICE_PLUGINS

@@ -1,0 +1,327 @@
+"""The embedded kubelet as a test sees it: plugins, claims and pods, and waiting for them."""
+
+import os
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+from nodeplug.kubelet import versions
+from nodeplug.kubelet.claims import Claim, Object, Request, published_devices
+from nodeplug.kubelet.device_plugins import ResourceState
+from nodeplug.kubelet.dra_plugins import DriverState
+from nodeplug.kubelet.errors import PodError, WaitTimeout
+from nodeplug.kubelet.events import Event
+from nodeplug.kubelet.node import Node
+from nodeplug.kubelet.pod_workers import UNPREPARE_FAILED
+from nodeplug.kubelet.pods import ClaimUse, Container, Pod
+from nodeplug.kubelet.scheduler import Scheduler
+from nodeplug.model.errors import ConfigError
+from nodeplug.model.text import printable
+
+T = TypeVar("T")
+
+
+class Kubelet(Node):
+    """A kubelet's plugin machinery with a private API server. Use it with `async with`.
+
+    Without `root` it works in a temporary directory. `dra=False` turns the kubelet's feature gate
+    off. Devices in CDI specs must exist under `host_root`, unless that is None. Every wait gives
+    up with WaitTimeout after `timeout` real seconds, or after its own.
+    """
+
+    @property
+    def resources(self) -> dict[str, ResourceState]:
+        """The extended resources of device plugins, by name."""
+        return dict(self._process.devices.plugins.resources) if self._process else {}
+
+    @property
+    def drivers(self) -> dict[str, DriverState]:
+        """The registered DRA drivers, by name."""
+        dra = self._process and self._process.dra
+        return dict(dra.plugins.drivers) if dra else {}
+
+    @property
+    def pods(self) -> list[Pod]:
+        return list(self._pods.values())
+
+    @property
+    def events(self) -> list[Event]:
+        """The latest 10,000, oldest first."""
+        return self._journal.events
+
+    @property
+    def pending_calls(self) -> list[Event]:
+        """The calls that plugins have not answered yet, streams aside."""
+        return list(self._journal.pending_calls.values())
+
+    def health(self, driver: str) -> dict[tuple[str, str], str]:
+        """Healthy, Unhealthy or Unknown, by pool and device, as a DRA driver reported it."""
+        dra = self._process and self._process.dra
+        return dra.plugins.health.read(driver) if dra else {}
+
+    def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
+        """Call `callback` with each event as it happens. Returns a function that ends that."""
+        return self._journal.subscribe(callback)
+
+    def mark(self) -> int:
+        """This moment, for `wait_for_event(after=...)`."""
+        return self._journal.count
+
+    async def slices(self, driver: str | None = None) -> list[Object]:
+        """The node's ResourceSlices, in their v1 form."""
+        return await self._scheduler.slices(driver) if self._scheduler else []
+
+    async def wait_until(
+        self,
+        check: Callable[[], Awaitable[T | None] | T | None],
+        what: str = "a condition",
+        *,
+        timeout: float | None = None,
+    ) -> T:
+        """The first true result of `check`, which is called again after every event."""
+        return await self._journal.wait(check, what, self.timeout if timeout is None else timeout)
+
+    async def wait_for_event(
+        self,
+        kind: str,
+        plugin: str | None = None,
+        *,
+        call: str | None = None,
+        where: Callable[[Event], object] | None = None,
+        after: Event | int | None = None,
+        timeout: float | None = None,
+    ) -> Event:
+        """The first that matches. Past events count, from `after` on."""
+        seen = after.number if isinstance(after, Event) else after or 0
+
+        def find() -> Event | None:
+            nonlocal seen
+            for event in self._journal.since(seen):
+                seen = event.number
+                named = plugin in (None, event.plugin) and call in (None, event.call)
+                if event.kind == kind and named and (where is None or where(event)):
+                    return event
+            return None
+
+        what = " ".join(filter(None, (f"the event {kind!r}", call, plugin and f"of {plugin}")))
+        return await self.wait_until(find, what, timeout=timeout)
+
+    async def wait_for_resource(
+        self, name: str | None = None, *, healthy: int = 1, timeout: float | None = None
+    ) -> ResourceState:
+        """Until its plugin is connected and has listed at least `healthy` healthy devices."""
+
+        def find() -> ResourceState | None:
+            for each in self.resources.values():
+                serving = each.connected and each.listed
+                if name in (None, each.name) and serving and each.allocatable >= healthy:
+                    return each
+            return None
+
+        what = f"{name or 'a device plugin'} to list {healthy} healthy devices"
+        return await self._wait_for_supply(find, what, timeout)
+
+    async def wait_for_driver(
+        self, name: str | None = None, *, devices: int = 1, timeout: float | None = None
+    ) -> DriverState:
+        """Until a DRA driver is connected and has published at least `devices` devices."""
+
+        async def find() -> DriverState | None:
+            published = Counter(d.driver for d in published_devices(await self.slices()))
+            for each in self.drivers.values():
+                if name in (None, each.name) and each.connected and published[each.name] >= devices:
+                    return each
+            return None
+
+        what = f"{name or 'a DRA driver'} to connect and publish {devices} devices"
+        return await self._wait_for_supply(find, what, timeout)
+
+    async def wait_for_slices(
+        self,
+        check: Callable[[list[Object]], object] = bool,
+        driver: str | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> list[Object]:
+        """Until `check` accepts the slices; by default, until there is one."""
+
+        async def find() -> tuple[list[Object]] | None:
+            slices = await self.slices(driver)
+            return (slices,) if check(slices) else None
+
+        found: tuple[list[Object]] = await self.wait_until(find, "the slices", timeout=timeout)
+        return found[0]
+
+    async def create_claim(
+        self,
+        *requests: str | Request,
+        name: str | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Claim:
+        """Allocate a claim, once its devices are free. Give Requests, or the arguments of one."""
+        wanted = [Request(r, **options) if isinstance(r, str) else r for r in requests]
+        if not wanted or len({request.name for request in wanted}) < len(wanted):
+            raise ConfigError(
+                "a claim needs at least one request, and no two of the same name",
+                "pass a driver's name, or Request(driver, name=...) for each",
+            )
+        if options and not isinstance(requests[0], str):
+            raise ConfigError(
+                f"{', '.join(options)} came beside a Request", "put it in the Request"
+            )
+        scheduler, claim_name = self._dra_scheduler(), name or _fresh_name("claim")
+        what = " and ".join(f"{r.count} free, matching devices of {r.driver}" for r in wanted)
+        return await self._wait_for_supply(
+            lambda: scheduler.try_allocate(wanted, claim_name), what, timeout
+        )
+
+    async def delete_claim(self, claim: Claim) -> None:
+        """Free its devices for other claims."""
+        await self.api.delete("ResourceClaim", claim.name, claim.namespace)
+
+    async def reserve(self, claim: Claim, pod_name: str, pod_uid: str) -> None:
+        """Add to `reservedFor`, before calling a driver directly. Pods do this by themselves."""
+        await self._dra_scheduler().reserve(claim, pod_name, pod_uid)
+
+    async def create_pod(
+        self,
+        resources: Mapping[str, int] | None = None,
+        *,
+        claims: Sequence[ClaimUse] = (),
+        containers: Sequence[Container] = (),
+        name: str | None = None,
+        numa: Collection[int] = (),
+        schedule: bool = True,
+        timeout: float | None = None,
+    ) -> Pod:
+        """Bind a pod to the node. `resources` and `claims` are those of a container named main.
+
+        Like a scheduler it first waits until the pod fits, unless `schedule` is false. `numa` are
+        the nodes that a topology manager would have chosen.
+        """
+        if resources or claims or not containers:
+            containers = [*containers, Container("main", resources or {}, claims=claims)]
+        if any(c.sidecar for c in containers) and not self.version.has(versions.RUNS_SIDECARS):
+            raise ConfigError(f"Kubernetes {self.version} has no sidecars", "choose 1.29 or newer")
+        pod = Pod(name or _fresh_name("pod"), containers, numa)
+        for claim in pod.claims:
+            await self.reserve(claim, pod.name, pod.uid)
+        if schedule and pod.demand:
+            what = " and ".join(f"{count} free {name}" for name, count in pod.demand.items())
+            await self._wait_for_supply(lambda: self._fits(pod), what, timeout)
+        self._pods[pod.uid] = pod
+        self._journal.emit("pod", message=f"{pod.name} Pending")
+        if self._process:
+            self._process.workers.add(pod)
+        return pod
+
+    async def run_pod(
+        self,
+        resources: Mapping[str, int] | None = None,
+        *,
+        claims: Sequence[ClaimUse] = (),
+        containers: Sequence[Container] = (),
+        name: str | None = None,
+        numa: Collection[int] = (),
+        schedule: bool = True,
+        timeout: float | None = None,
+    ) -> Pod:
+        """`create_pod`, then `wait_for_pod`."""
+        pod = await self.create_pod(
+            resources,
+            claims=claims,
+            containers=containers,
+            name=name,
+            numa=numa,
+            schedule=schedule,
+            timeout=timeout,
+        )
+        return await self.wait_for_pod(pod, timeout=timeout)
+
+    async def wait_for_pod(self, pod: Pod, *, timeout: float | None = None) -> Pod:
+        """Until it runs. Raises PodError if it is rejected, or an attempt to start it fails."""
+        if pod.deleted:
+            raise ConfigError(f"pod {pod.name} has been deleted", "run another")
+        staying = [container.name for container in pod.spec if not container.init]
+        await self.wait_until(
+            lambda: pod.reason or all(pod.containers[name].running for name in staying),
+            f"pod {pod.name} to start",
+            timeout=timeout,
+        )
+        if pod.reason:
+            raise PodError(pod)
+        return pod
+
+    async def retry_pod(self, pod: Pod, *, timeout: float | None = None) -> Pod:
+        """Try to start it again now, not at the kubelet's next sync. A rejection is final."""
+        self._resync(pod)
+        return await self.wait_for_pod(pod, timeout=timeout)
+
+    async def restart_container(
+        self, pod: Pod, name: str | None = None, *, timeout: float | None = None
+    ) -> Pod:
+        """As after a crash. By default it is the pod's last container."""
+        name = name or pod.spec[-1].name
+        if name not in pod.containers:
+            raise ConfigError(
+                f"pod {pod.name} has no container {name!r}", f"use {' or '.join(pod.containers)}"
+            )
+        pod.containers[name].running = False
+        return await self.retry_pod(pod, timeout=timeout)
+
+    async def delete_pod(
+        self, pod: Pod, *, force: bool = False, timeout: float | None = None
+    ) -> None:
+        """Wait until it is gone, unless forced. Raises PodError if unpreparing a claim fails."""
+        pod.deleted = True
+        if pod.uid not in self._pods:
+            return
+        self._resync(pod)
+        if force or pod.phase == "Failed":
+            await self._remove_pod(pod)
+            return
+        await self.wait_until(
+            lambda: pod.uid not in self._pods or pod.reason == UNPREPARE_FAILED,
+            f"pod {pod.name} to go",
+            timeout=timeout,
+        )
+        if pod.uid in self._pods:
+            raise PodError(pod)
+
+    def _resync(self, pod: Pod) -> None:
+        if pod.phase != "Failed":
+            pod.reason = pod.message = ""
+        if self._process:
+            self._process.workers.wake(pod)
+
+    def _fits(self, pod: Pod) -> bool:
+        others = (other.demand for other in self._pods.values() if other.phase != "Failed")
+        total, resources = sum(others, pod.demand), self.resources
+        return all(
+            name in resources and resources[name].allocatable >= total[name] for name in pod.demand
+        )
+
+    def _dra_scheduler(self) -> Scheduler:
+        if self._scheduler is None:
+            raise ConfigError(
+                "the API server has no ResourceClaims",
+                "choose Kubernetes 1.32 or newer, with an API server",
+            )
+        return self._scheduler
+
+    async def _wait_for_supply(
+        self, check: Callable[[], Awaitable[T | None] | T | None], what: str, timeout: float | None
+    ) -> T:
+        """A timeout also says what is on offer, since the cause is often a misspelt name."""
+        try:
+            return await self.wait_until(check, what, timeout=timeout)
+        except WaitTimeout as error:
+            offers = [f"{r.name} ({r.allocatable} healthy)" for r in self.resources.values()]
+            offers += [f"DRA driver {name}" for name in self.drivers]
+            known = printable(", ".join(offers)) or "no plugin"
+            raise WaitTimeout(f"{error.cause}; the kubelet knows {known}") from None
+
+
+def _fresh_name(kind: str) -> str:
+    return f"{kind}-{os.urandom(3).hex()}"

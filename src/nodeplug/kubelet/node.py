@@ -1,0 +1,260 @@
+"""The machine around the kubelet: its directories, API server and clock, and turning it off."""
+
+import asyncio
+import contextlib
+import math
+import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Literal, Self
+
+from nodeplug.host import layout
+from nodeplug.host.clock import SkippingClock
+from nodeplug.host.files import ensure_writable, remove
+from nodeplug.kubelet import apiserver, versions
+from nodeplug.kubelet.apiserver import ApiError, ApiServer, Change
+from nodeplug.kubelet.context import Context, Tasks
+from nodeplug.kubelet.events import Journal
+from nodeplug.kubelet.pods import Pod
+from nodeplug.kubelet.process import Process
+from nodeplug.kubelet.scheduler import Scheduler
+from nodeplug.model.errors import ConfigError
+from nodeplug.model.names import is_dns_subdomain
+from nodeplug.wire import sockets
+
+_SETTLING_TURNS = 20  # of the event loop: enough for a timer to wake a task, and that one another
+
+
+class Node:
+    """The half of `Kubelet` that starts and stops things."""
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str] | None = None,
+        *,
+        kubernetes: str = versions.DEFAULT,
+        dra: bool | None = None,
+        api_server: Literal["embedded", "real"] | None = "embedded",
+        wiping_delay: float = 30,
+        node_name: str = "node-1",
+        host_root: str | os.PathLike[str] | None = "/",
+        clock: SkippingClock | None = None,
+        timeout: float = 10,
+    ) -> None:
+        self.version = versions.Version.parse(kubernetes)
+        self.dra = _dra_gate(dra, self.version, api_server)
+        if api_server not in ("embedded", "real", None):
+            raise ConfigError(f"there is no API server {api_server!r}", "use embedded or real")
+        if not is_dns_subdomain(node_name):
+            raise ConfigError(f"{node_name!r} is not a node name", "use a lower-case DNS name")
+        if not 0 <= wiping_delay < math.inf:
+            raise ConfigError(f"the wiping delay is {wiping_delay}", "give it 0 or more seconds")
+        self._private = root is None
+        self.root = Path(root).absolute() if root is not None else _private_root()
+        self.plugin_directory = self.root / layout.DEVICE_PLUGINS
+        self.registry_directory = self.root / layout.REGISTRY
+        self.cdi_directory = self.root / "cdi"
+        self.kubeconfig = self.root / "kubeconfig"
+        self.node_name = node_name
+        self.host_root = None if host_root is None else Path(host_root)
+        self.clock = clock or SkippingClock()
+        self.timeout = timeout
+        self.boot_id = str(uuid.uuid4())
+        self._wiping_delay = wiping_delay
+        self._api_kind = api_server
+        self._api: ApiServer | None = None
+        self._scheduler: Scheduler | None = None
+        self._journal = Journal(self.clock)
+        self._process: Process | None = None
+        self._pods: dict[str, Pod] = {}
+        self._advertised: set[str] = set()
+        self._switching = asyncio.Lock()
+        self._cleanup = contextlib.AsyncExitStack()
+
+    @property
+    def api(self) -> ApiServer:
+        if self._api is None:
+            raise ConfigError(
+                "this kubelet has no API server",
+                "enter it with `async with`, and do not pass api_server=None",
+            )
+        return self._api
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None
+
+    async def __aenter__(self) -> Self:
+        try:
+            self._refuse_a_live_kubelet()
+            if self._private:
+                self.root.mkdir(mode=0o700)
+                self._cleanup.callback(shutil.rmtree, self.root, ignore_errors=True)
+            self._make_directories()
+            await self._start_api_server()
+            self._cleanup.push_async_callback(self._shut_down)
+            await self.start()
+        except BaseException:
+            await self._cleanup.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, kind: object, *exception: object) -> None:
+        await self._cleanup.aclose()
+        if kind is None:
+            self._journal.raise_failure()
+
+    async def start(self) -> None:
+        """Start the kubelet after `stop`. It deletes device plugins' sockets and wipes slices."""
+        async with self._switching:
+            if self._process:
+                return
+            self._refuse_a_live_kubelet()
+            self._make_directories()
+            process = Process(self._context(), self._pods, self._advertised, self._remove_pod)
+            self._process = process
+            try:
+                await process.start()
+            except BaseException:
+                self._process = None
+                await process.stop()
+                raise
+            self._journal.emit("started", message=f"Kubernetes {self.version}")
+
+    async def stop(self) -> None:
+        """Stop the kubelet alone. The API server and the containers run on."""
+        async with self._switching:
+            if process := self._process:
+                self._process = None
+                await process.stop()
+                self._journal.emit("stopped")
+
+    async def restart(self) -> None:
+        await self.stop()
+        await self.start()
+
+    async def reboot(self) -> None:
+        """Restart, losing all containers and CDI specs and taking a new boot ID."""
+        await self.stop()
+        await self._lose_power()
+        await self.start()
+
+    async def drop_connections(self) -> None:
+        """Close every connection to a plugin, and touch no file."""
+        if self._process:
+            await self._process.drop_connections()
+            await _settle()
+
+    async def advance(self, seconds: float) -> None:
+        """Move the clock. Each timer that is then due fires once; wait for what follows from it."""
+        if not 0 <= seconds < math.inf:
+            raise ConfigError(f"the clock cannot move by {seconds} s", "give it 0 or more seconds")
+        await _settle()
+        self.clock.advance(seconds)
+        await _settle()
+        self._journal.wake()
+
+    async def _lose_power(self) -> None:
+        self.boot_id = str(uuid.uuid4())
+        for spec in self.cdi_directory.glob("*"):
+            remove(spec)
+        for pod in self._pods.values():
+            pod.stop_containers()
+            if pod.phase != "Failed":
+                pod.phase, pod.reason, pod.message = "Pending", "", ""
+
+    async def _remove_pod(self, pod: Pod) -> None:
+        if self._scheduler:
+            for claim in pod.claims:
+                with contextlib.suppress(ApiError):  # a stale reservation hinders no other pod
+                    await self._scheduler.release(claim, pod.uid)
+        if self._pods.pop(pod.uid, None):
+            self._journal.emit("pod", message=f"{pod.name} deleted")
+
+    async def _shut_down(self) -> None:
+        await self.stop()
+        for socket in self._own_sockets():
+            if sockets.probe(socket) is sockets.State.DEAD:
+                remove(socket)
+
+    def _own_sockets(self) -> list[Path]:
+        kubelet_socket = self.plugin_directory / layout.KUBELET_SOCKET
+        return [kubelet_socket, self.root / layout.POD_RESOURCES_SOCKET]
+
+    def _refuse_a_live_kubelet(self) -> None:
+        for socket in self._own_sockets():
+            sockets.check_path(socket)
+            if sockets.probe(socket) in (sockets.State.LISTENING, sockets.State.UNKNOWN):
+                raise ConfigError(
+                    f"a kubelet is listening on {socket}",
+                    "give the embedded kubelet a directory of its own",
+                )
+
+    def _make_directories(self) -> None:
+        directories = [self.registry_directory, self.cdi_directory, self.root / layout.PLUGINS]
+        for directory in directories + [socket.parent for socket in self._own_sockets()]:
+            ensure_writable(directory, "--kubelet-root")
+
+    async def _start_api_server(self) -> None:
+        if self._api_kind is None:
+            return
+        real = self._api_kind == "real"
+        make = apiserver.RealApiServer if real else apiserver.EmbeddedApiServer
+        directory = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="np-api")))
+        api = self._api = make(directory, minor=self.version.minor)
+        self._cleanup.push_async_callback(api.stop)
+        await api.start()
+        await api.create("Node", {"metadata": {"name": self.node_name}})
+        api.write_kubeconfig(self.kubeconfig)
+        self._cleanup.callback(remove, self.kubeconfig)
+        self._cleanup.callback(api.subscribe(self._object_changed))
+        if api.dra_versions:
+            self._scheduler = Scheduler(api, self.node_name)
+
+    def _object_changed(self, change: Change) -> None:
+        if change.kind == "ResourceSlice":
+            message = f"{change.object['metadata']['name']} {change.type.lower()}"
+            self._journal.emit("slices", change.object["spec"]["driver"], message=message)
+        else:
+            self._journal.wake()
+
+    def _context(self) -> Context:
+        return Context(
+            root=self.root,
+            cdi_directory=self.cdi_directory,
+            host_root=self.host_root,
+            node_name=self.node_name,
+            version=self.version,
+            dra=self.dra,
+            wiping_delay=self._wiping_delay,
+            api=self._api,
+            clock=self.clock,
+            journal=self._journal,
+            tasks=Tasks(self._journal.fail),
+        )
+
+
+def _dra_gate(wanted: bool | None, version: versions.Version, api_server: str | None) -> bool:
+    modelled = version.has(versions.HAS_DRA)
+    if wanted and not modelled:
+        raise ConfigError(
+            f"Kubernetes {version} has no DRA or only its alpha, which is not modelled",
+            "choose 1.32 or newer",
+        )
+    if wanted and api_server is None:
+        raise ConfigError("DRA needs an API server", "do not pass api_server=None")
+    return modelled and api_server is not None if wanted is None else wanted
+
+
+def _private_root() -> Path:
+    """Socket paths are short, and the usual temporary directory of macOS is not."""
+    usual = tempfile.gettempdir()
+    parent = usual if len(usual) <= 16 else "/tmp"
+    return Path(parent).resolve() / f"np{os.urandom(4).hex()}"
+
+
+async def _settle() -> None:
+    for _ in range(_SETTLING_TURNS):
+        await asyncio.sleep(0)

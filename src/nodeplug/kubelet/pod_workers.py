@@ -1,0 +1,164 @@
+"""A pod's way through the kubelet: one queue for admission, then a worker of its own."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Iterable
+
+from nodeplug.kubelet import versions
+from nodeplug.kubelet.context import Context
+from nodeplug.kubelet.device_manager import DeviceManager
+from nodeplug.kubelet.dra_manager import DraManager
+from nodeplug.kubelet.errors import Failure
+from nodeplug.kubelet.pods import Container, Pod
+from nodeplug.kubelet.runtime import create_container
+
+_FIRST_ADMISSION_SECONDS = 1  # after a start: all the time that a plugin has to come back
+_SYNC_SECONDS = 60
+_BACKOFF_SECONDS = 10
+UNPREPARE_FAILED = "FailedUnprepareDynamicResources"  # our name: the real kubelet only logs it
+
+
+class PodWorkers:
+    """`remove` takes a deleted pod off the node. `advertised` are the Node's resource names."""
+
+    def __init__(
+        self,
+        context: Context,
+        devices: DeviceManager,
+        dra: DraManager | None,
+        advertised: Collection[str],
+        remove: Callable[[Pod], Awaitable[None]],
+    ) -> None:
+        self.admitted: dict[str, Pod] = {}
+        self._context = context
+        self._devices = devices
+        self._dra = dra
+        self._advertised = advertised
+        self._remove = remove
+        self._queue: asyncio.Queue[Pod] = asyncio.Queue()
+        self._wakers: dict[str, asyncio.Event] = {}
+
+    def start(self, pods: Iterable[Pod]) -> None:
+        """Every pod that was on the node is admitted again."""
+        waiting = [pod for pod in pods if pod.phase != "Failed" or pod.deleted]
+        for pod in waiting:
+            self.add(pod)
+        late = any(pod.phase == "Pending" for pod in waiting)
+        self._context.tasks.spawn(self._admit_all(_FIRST_ADMISSION_SECONDS if late else 0))
+
+    def add(self, pod: Pod) -> None:
+        self._queue.put_nowait(pod)
+
+    def wake(self, pod: Pod) -> None:
+        """Sync the pod now, as any update of it makes the kubelet do."""
+        if waker := self._wakers.get(pod.uid):
+            waker.set()
+        elif pod.phase == "Failed" and pod.deleted:
+            self._spawn_worker(pod)
+
+    async def _admit_all(self, delay: float) -> None:
+        if delay:
+            await self._context.clock.sleep(delay)
+        while True:
+            pod = await self._queue.get()
+            if pod.deleted or await self._admit(pod) or pod.deleted:
+                self._spawn_worker(pod)
+
+    async def _admit(self, pod: Pod) -> bool:
+        try:
+            await self._devices.admit(pod)
+        except Failure as failure:
+            message = f"Allocate failed due to {failure}, which is unexpected"
+            return self._reject(pod, "UnexpectedAdmissionError", message)
+        for name, count in pod.demand.items():
+            if name in self._advertised and not self._devices.manages(name):
+                figures = f"requested: {count}, used: 0, capacity: 0"
+                message = f"Node didn't have enough resource: {name}, {figures}"
+                return self._reject(pod, f"OutOf{name}", message)
+        self.admitted[pod.uid] = pod
+        return True
+
+    def _reject(self, pod: Pod, reason: str, message: str) -> bool:
+        says_so = self._context.version.has(versions.SAYS_POD_WAS_REJECTED)
+        pod.phase = "Failed"
+        pod.stop_containers()
+        self._report(pod, reason, f"Pod was rejected: {message}" if says_so else f"Pod {message}")
+        return False
+
+    def _spawn_worker(self, pod: Pod) -> None:
+        if pod.uid not in self._wakers:
+            self._wakers[pod.uid] = asyncio.Event()
+            self._context.tasks.spawn(self._work(pod, self._wakers[pod.uid]))
+
+    async def _work(self, pod: Pod, waker: asyncio.Event) -> None:
+        clock = self._context.clock
+        while not pod.deleted:
+            waker.clear()
+            await clock.wait(waker, await self._sync(pod))
+        pod.stop_containers()
+        waker.clear()
+        while not await self._unprepare(pod):
+            await clock.wait(waker, _BACKOFF_SECONDS)
+            waker.clear()
+        if pod.phase != "Failed":
+            pod.phase = "Succeeded"
+        self.admitted.pop(pod.uid, None)
+        await self._remove(pod)
+        del self._wakers[pod.uid]
+
+    async def _sync(self, pod: Pod) -> float | None:
+        """Start what is not running. Returns the seconds to the next attempt, if one is needed."""
+        pod.reason = pod.message = ""
+        stopped = [
+            container
+            for container in pod.spec
+            if not pod.containers[container.name].running and container.name not in pod.initialized
+        ]
+        if self._dra and pod.claims and not pod.has_sandbox:
+            try:
+                await self._dra.prepare(pod)
+            except Failure as failure:
+                message = f"Failed to prepare dynamic resources: {failure}"
+                self._report(pod, "FailedPrepareDynamicResources", message)
+                return _SYNC_SECONDS  # it does not count as a failed sync, so no early retry
+        pod.has_sandbox = True
+        for container in stopped:
+            if pod.deleted or not await self._start_container(pod, container):
+                return _BACKOFF_SECONDS
+        if stopped:
+            pod.phase = "Running"
+            self._report(pod)
+        return None
+
+    async def _start_container(self, pod: Pod, container: Container) -> bool:
+        reason = "CreateContainerConfigError"
+        try:
+            prepared = self._dra.devices(container) if self._dra else {}
+            await self._devices.pre_start(pod, container)
+            reason = "CreateContainerError"
+            held = self._devices.assignments(pod, container).values()
+            state = create_container(self._context, held, prepared)
+        except Failure as failure:
+            self._report(pod, reason, str(failure))
+            return False
+        state.running = not container.init
+        pod.containers[container.name] = state
+        if container.init:
+            pod.initialized.add(container.name)
+        return True
+
+    async def _unprepare(self, pod: Pod) -> bool:
+        if pod.phase != "Failed":
+            pod.reason = pod.message = ""
+        try:
+            if self._dra and pod.claims:
+                await self._dra.unprepare(pod.uid)
+        except Failure as failure:
+            self._report(pod, UNPREPARE_FAILED, str(failure))
+            return False
+        return True
+
+    def _report(self, pod: Pod, reason: str = "", message: str = "") -> None:
+        pod.reason, pod.message = reason, message
+        self._context.journal.emit(
+            "pod", message=f"{pod.name} {reason or pod.phase}", error=message
+        )

@@ -1,0 +1,85 @@
+"""The container runtime's part: from the plugins' answers to what a container sees."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from nodeplug.cdi.registry import Registry
+from nodeplug.cdi.spec import ContainerEdits
+from nodeplug.kubelet import versions
+from nodeplug.kubelet.checkpoints import Assignment, PreparedDevice
+from nodeplug.kubelet.context import Context
+from nodeplug.kubelet.errors import Failure
+from nodeplug.kubelet.pods import ContainerState
+from nodeplug.model.devices import DeviceNode, Mount
+from nodeplug.model.errors import NodeplugError
+from nodeplug.wire.messages import deviceplugin_pb2 as pb
+
+
+def create_container(
+    context: Context,
+    assignments: Iterable[Assignment],
+    prepared: Mapping[str, Sequence[PreparedDevice]],
+) -> ContainerState:
+    """`prepared` holds the container's DRA devices, by driver."""
+    container = ContainerState()
+    for driver, devices in prepared.items():
+        container.devices[driver] = list(dict.fromkeys(device.device_name for device in devices))
+        container.cdi_devices += [name for device in devices for name in device.cdi_device_ids]
+    for held in assignments:
+        container.devices[held.resource_name] = held.ids
+        response = pb.ContainerAllocateResponse.FromString(held.response)
+        try:
+            _add_response(container, response)
+        except NodeplugError as error:
+            raise Failure(f"{held.resource_name} answered Allocate badly: {error.cause}") from None
+        if context.version.has(versions.PASSES_DEVICE_PLUGIN_CDI):
+            container.cdi_devices += [device.name for device in response.cdi_devices]
+    container.cdi_devices = list(dict.fromkeys(container.cdi_devices))
+    if container.cdi_devices:
+        try:
+            registry = Registry.load([context.cdi_directory])
+            _add_cdi(
+                container, registry.resolve(container.cdi_devices, host_root=context.host_root)
+            )
+        except NodeplugError as error:
+            raise Failure(f"CDI device injection failed: {error.cause}") from None
+    return container
+
+
+def _add_response(container: ContainerState, response: pb.ContainerAllocateResponse) -> None:
+    """Where two answers set the same key or path, the first wins."""
+    container.env = {**dict(sorted(response.envs.items())), **container.env}
+    container.annotations = {**dict(sorted(response.annotations.items())), **container.annotations}
+    nodes = {node.container_path: node for node in container.nodes}
+    for node in response.devices:
+        made = DeviceNode(node.host_path, node.container_path, permissions=node.permissions)
+        nodes.setdefault(made.container_path, made)
+    mounts = {mount.container_path: mount for mount in container.mounts}
+    for mount in response.mounts:
+        bound = Mount(mount.host_path, mount.container_path, read_only=mount.read_only)
+        mounts.setdefault(bound.container_path, bound)
+    container.nodes, container.mounts = list(nodes.values()), list(mounts.values())
+
+
+def _add_cdi(container: ContainerState, edits: ContainerEdits) -> None:
+    """CDI edits replace what is there."""
+    for entry in edits.env:
+        key, _, value = entry.partition("=")
+        container.env[key] = value
+    nodes = {node.container_path: node for node in container.nodes}
+    for node in edits.device_nodes:
+        nodes[node.path] = DeviceNode(
+            node.host_path or node.path,
+            node.path,
+            permissions={"": "rwm", "none": ""}.get(node.permissions, node.permissions),
+            uid=node.uid,
+            gid=node.gid,
+            mode=node.file_mode,
+        )
+    mounts = {mount.container_path: mount for mount in container.mounts}
+    for mount in edits.mounts:
+        # A file system such as tmpfs has a name where a bind mount has a path.
+        source = mount.host_path if mount.host_path.startswith("/") else f"/{mount.host_path}"
+        mounts[mount.container_path] = Mount(
+            source, mount.container_path, read_only="ro" in mount.options
+        )
+    container.nodes, container.mounts = list(nodes.values()), list(mounts.values())
