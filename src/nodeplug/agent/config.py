@@ -3,6 +3,8 @@
 The reader and the JSON Schema both come from these classes.
 """
 
+# ruff: noqa: RUF009 (`setting` is `dataclasses.field`)
+
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -20,8 +22,8 @@ SUBSYSTEMS = {
     "pci": ("drm", "vfio"),
 }
 FACTS = {
-    "usb": ("bus", "vendor", "product", "serial", "port", "class", "driver", "numaNode"),
-    "pci": ("bus", "vendor", "product", "address", "class", "driver", "numaNode", "iommuGroup"),
+    "usb": ("bus", "vendor", "product", "serial", "port", "class", "driver", "numa"),
+    "pci": ("bus", "vendor", "product", "address", "class", "driver", "numa", "iommuGroup"),
 }
 API = choice(*APIS)
 LOG_LEVEL = choice("all", "debug", "info", "warn", "warning", "error", "none")

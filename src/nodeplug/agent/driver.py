@@ -18,7 +18,7 @@ from nodeplug import (
 )
 from nodeplug.agent.explain import Explanation, explain
 from nodeplug.agent.hardware import match_units
-from nodeplug.agent.sources import Config, Sources, find_file
+from nodeplug.agent.sources import Sources, find_file
 from nodeplug.agent.survey import Offer, survey
 from nodeplug.agent.units import Host, Unit
 from nodeplug.agent.usual import path_entry, usual_entries
@@ -98,19 +98,17 @@ class Agent(Driver):
         return self._config.warnings
 
     def _current(self, device: Device, host: Host) -> Device:
-        name = device.resource if "/" in device.resource else f"{self.name}/{device.resource}"
-        offer = self._offers.get(name)
-        if not offer or not any(group.match for group in offer.resource.groups):
+        offer = self._offers.get(device.resource)
+        listed = offer.units if offer and any(g.match for g in offer.resource.groups) else ()
+        known = next((unit for unit in listed if unit.is_hardware_with(device.id)), None)
+        if not known and "bus" not in device.attributes:  # a claim may outlive its hardware
             return device
-        if not (known := next((u for u in offer.units if u.is_hardware_with(device.id)), None)):
-            return device
-        units = match_units(known.group, host)
-        unit = next((unit for unit in units if unit.key == known.key), None)
-        if unit is None or unit.reason:
+        units = match_units(known.group, host) if known else ()
+        unit = next((unit for unit in units if unit.is_hardware_with(device.id)), None)
+        if not offer or not unit or unit.reason:
             self.rescan()
-            raise TemporaryError(
-                f"{device.id} of {name} is not usable: {unit.reason if unit else 'it is gone'}"
-            )
+            reason = unit.reason if unit else "it is not plugged in"
+            raise TemporaryError(f"{device.id} of {device.resource} is not usable: {reason}")
         env = unit.env(offer.resource, device.id)
         return replace(device, nodes=self._replacing(device, unit), env=env)
 
@@ -134,14 +132,15 @@ class Agent(Driver):
         try:
             self._data = self._sources.read_file()
             if self._data != last:
-                self._adopt(replace(self._sources, domain=self.name).load(self._data), self._data)
+                self._adopt(self._data)
         except ConfigError as error:
             if self._data != last:
                 log.error("the last good configuration stays in use: %s", error)
 
-    def _adopt(self, config: Config, data: bytes) -> None:
-        log.info("reloaded %s", self._file)
+    def _adopt(self, data: bytes) -> None:
         asked = self._sources.load(data)
+        config = replace(self._sources, domain=self.name).load(data)
+        log.info("reloaded %s", self._file)
         if (asked.domain, asked.options) != (self.name, self.options):
             log.warning("domain, plugin-directory, listen and log-level change only at a restart")
         for resource in config.resources:

@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from nodeplug.agent import globs
 from nodeplug.agent.config import Group, Match, PathEntry, ResourceEntry, Selector
@@ -66,7 +67,8 @@ def _similar(name: str, paths: Sequence[str]) -> list[str]:
     """The paths whose base name starts most like `name`."""
 
     def shared(path: str) -> int:
-        return len(os.path.commonprefix([name.lower(), posixpath.basename(path).lower()]))
+        pairs = zip(name.lower(), posixpath.basename(path).lower(), strict=False)
+        return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
     least = max(3, len(name.rstrip("*?0123456789")) // 2 + 1)
     close = [path for path in paths if shared(path) >= least]

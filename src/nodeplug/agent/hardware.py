@@ -25,7 +25,7 @@ def facts_of(hardware: Hardware) -> dict[str, str | int]:
         "port" if hardware.bus == "usb" else "address": hardware.name,
         "class": next(iter(hardware.classes), None),
         "driver": next(iter(hardware.drivers), None),
-        "numaNode": hardware.numa,
+        "numa": hardware.numa,
         "iommuGroup": int(hardware.iommu_group) if hardware.iommu_group else None,
     }
     return {name: value for name, value in facts.items() if value is not None and value != ""}

@@ -156,6 +156,9 @@ def _check_together(resources: Sequence[ResourceEntry], domain: str, problems: P
         if resource.api == "dra" and len(domain) > 63:
             cause = "under DRA the domain names the driver, which may have 63 characters"
             problems.error(resource.place, cause, "shorten the domain")
+        if resource.api == "dra" and len(resource.name.removeprefix(f"{domain}/")) > 64:
+            cause = "under DRA the name is an attribute, which may have 64 characters"
+            problems.error(resource.place, cause, "shorten it, or leave its domain out")
         for placement in resource.placements():
             if placement.sets_owner and resource.api != "dra":
                 cause = "the device plugin API cannot set uid, gid or mode"

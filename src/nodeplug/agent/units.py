@@ -1,6 +1,7 @@
 """What a group finds, before it is copied `count` times and given to the SDK."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,12 +46,13 @@ class Unit:
     def id(self, copy: int) -> str:
         """The kubelet remembers these, so neither scheme can ever change."""
         if self.hardware:
-            return f"{self.key}#{copy}" if copy else self.key
+            looks_like_a_copy = re.search("#[0-9]+$", self.key)  # a serial number may
+            return f"{self.key}#{copy}" if copy or looks_like_a_copy else self.key
         # As in generic-device-plugin, so that its pods keep their devices when it is replaced.
         return hashlib.sha1(f"{copy}{self.key}".encode(), usedforsecurity=False).hexdigest()
 
     def is_hardware_with(self, device_id: str) -> bool:
-        return self.hardware is not None and self.key in (device_id, device_id.rpartition("#")[0])
+        return self.hardware is not None and self.key == re.sub("#[0-9]+$", "", device_id)
 
     def env(self, resource: ResourceEntry, device_id: str) -> dict[str, str]:
         if not resource.env:

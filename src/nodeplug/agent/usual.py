@@ -1,5 +1,6 @@
 """The devices that most machines have, for `try` and `scan --suggest`."""
 
+from collections.abc import Set
 from typing import Any
 
 from nodeplug.agent import globs
@@ -17,12 +18,17 @@ _USUAL = {
 }
 
 
-def usual_entries(host: Host) -> list[Entry]:
-    """An entry of the configuration for each usual kind of device that is there."""
+def usual_entries(host: Host, skip: Set[str] = frozenset()) -> list[Entry]:
+    """An entry of the configuration for each usual kind that is there, apart from `skip`."""
+
+    def is_there(pattern: str) -> bool:
+        paths = globs.expand(host.root, pattern)
+        return bool(paths) and skip.isdisjoint(paths)
+
     return [
         path_entry(name, found, count)
         for name, (count, patterns) in _USUAL.items()
-        if (found := [pattern for pattern in patterns if globs.expand(host.root, pattern)])
+        if (found := [pattern for pattern in patterns if is_there(pattern)])
     ]
 
 

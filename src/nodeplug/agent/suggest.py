@@ -1,0 +1,115 @@
+"""A configuration for what is plugged in now."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from nodeplug import ConfigError
+from nodeplug.agent import vfio
+from nodeplug.agent.config import SUBSYSTEMS
+from nodeplug.agent.document import Scalar
+from nodeplug.agent.explain import describe
+from nodeplug.agent.hardware import is_root_hub
+from nodeplug.agent.kinds import read
+from nodeplug.agent.problems import Place, Problems
+from nodeplug.agent.sources import DEFAULT_DOMAIN
+from nodeplug.agent.units import Host
+from nodeplug.agent.usual import Entry, usual_entries
+from nodeplug.agent.values import DOMAIN
+from nodeplug.host import sysfs
+from nodeplug.host.sysfs import Hardware
+from nodeplug.model.devices import Api
+from nodeplug.model.text import printable
+
+_HUB = "09"
+_WARNINGS = {
+    "block": "Keep this only if the host does not use the disk.",
+    "input": "A pod with this can read what is typed on it.",
+}
+
+
+def suggest(root: Path, domain: str | None, api: Api | None, *, as_json: bool = False) -> str:
+    """The text of a configuration with a resource for each model of hardware that is there."""
+    problems = Problems()
+    read(DOMAIN, Scalar(Place("--domain"), domain := domain or DEFAULT_DOMAIN), "it", problems)
+    problems.check()
+    if not (entries := _entries(Host(root), domain, api)):
+        raise ConfigError(
+            f"there is no device to suggest under {root}",
+            "plug one in, or give --host-root the directory that holds the host's /sys and /dev",
+        )
+    settings = {"domain": domain, **({"api": api} if api else {})}
+    if as_json:
+        return json.dumps({**settings, "devices": [entry for _, entry in entries]}, indent=2)
+    return _render(settings, entries)
+
+
+def _entries(host: Host, domain: str, api: Api | None) -> list[tuple[list[str], Entry]]:
+    """Each with its comments."""
+    found: dict[str, tuple[list[str], Entry]] = {}
+    covered: set[str] = set()
+    for hardware, subsystems in (*_usb(host), *_pci(host)):
+        entry = _entry(hardware, subsystems, domain, api)
+        warnings = [_WARNINGS[subsystem] for subsystem in subsystems if subsystem in _WARNINGS]
+        found.setdefault(entry["name"], (warnings, entry))[0].insert(0, describe(hardware))
+        covered.update(path for paths in sysfs.nodes(hardware).values() for path in paths)
+    return [*found.values(), *(([], entry) for entry in usual_entries(host, skip=covered))]
+
+
+def _render(settings: Entry, entries: list[tuple[list[str], Entry]]) -> str:
+    lines = [*_dump(settings, flow=False).splitlines(), "devices:"]
+    for comments, entry in entries:
+        lines += (f"  # {printable(comment)}" for comment in comments)
+        lines += (f"  {line}" for line in _dump([entry], flow=None).splitlines())
+    return "\n".join(lines)
+
+
+def _usb(host: Host) -> Iterator[tuple[Hardware, list[str]]]:
+    for hardware in host.devices("usb"):
+        if not is_root_hub(hardware) and not any(c.startswith(_HUB) for c in hardware.classes):
+            own = sysfs.nodes(hardware).keys() - {"usb"}
+            yield hardware, [name for name in SUBSYSTEMS["usb"] if name in own] or ["usb"]
+
+
+def _pci(host: Host) -> Iterator[tuple[Hardware, list[str]]]:
+    groups = set()
+    for hardware in host.devices("pci"):
+        if vfio.is_bound(hardware) and hardware.iommu_group not in groups:
+            groups.add(hardware.iommu_group)
+            yield hardware, ["vfio"]
+        elif "drm" in sysfs.nodes(hardware):
+            yield hardware, ["drm"]
+
+
+def _entry(hardware: Hardware, subsystems: list[str], domain: str, api: Api | None) -> Entry:
+    ids = f"{hardware.vendor}-{hardware.product}"
+    words = re.sub("[^a-z0-9]+", "-", hardware.title.lower())[:40].strip("-")
+    name = f"{words or subsystems[0]}-{ids}"
+    match = {"bus": hardware.bus, "vendor": hardware.vendor, "product": hardware.product}
+    expose: list[Entry] = [{"subsystem": subsystem} for subsystem in subsystems]
+    if subsystems[0] == "tty" and len(sysfs.nodes(hardware)["tty"]) == 1:
+        expose[0]["mountPath"] = f"/dev/{name}"
+    entry: Entry = {"name": name}
+    if hardware.bus == "pci" and hardware.drivers:
+        match["driver"] = hardware.drivers[0]  # the same model may be on the host's and on VFIO
+    if subsystems == ["vfio"] and api != "dra":
+        variable = re.sub("[/.]", "_", f"PCI_RESOURCE_{domain}/{name}".upper())  # KubeVirt's rule
+        entry["env"] = {variable: "{address}"}
+    return {**entry, "groups": [{"match": match, "expose": expose}]}
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.Node:
+        """Quote IDs, so that other tools do not take them for numbers."""
+        style = '"' if re.fullmatch("[0-9a-f]{4}", text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _dump(value: object, *, flow: bool | None) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, default_flow_style=flow, width=200)
