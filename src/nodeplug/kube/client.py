@@ -5,7 +5,7 @@ import contextlib
 import ipaddress
 import socket
 import urllib.request
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote
@@ -87,13 +87,16 @@ class Client:
         with _translated(f"{method} {path}"):
             return _decode(content)
 
-    async def stream(self, path: str, query: Query, seconds: float) -> AsyncGenerator[Object, None]:
+    async def stream(
+        self, path: str, query: Query, seconds: float, on_open: Callable[[], object]
+    ) -> AsyncGenerator[Object, None]:
         """Yield a JSON object per line, until the server ends the reply or `seconds` are over."""
         deadline = asyncio.get_running_loop().time() + seconds + self._timeout
         with _translated(f"GET {path}"):
             async with asyncio.timeout(self._timeout):
                 response = await self._open("GET", path, query, None)
             try:
+                on_open()
                 # Not aiter_lines(), which also splits at characters that JSON strings may hold.
                 chunks, pending = response.aiter_bytes(), b""
                 while True:
@@ -175,7 +178,12 @@ class Collection:
             query["continue"] = metadata["continue"]
 
     async def watch(
-        self, version: str, *, fields: str | None = None, seconds: int = 300
+        self,
+        version: str,
+        *,
+        fields: str | None = None,
+        seconds: int = 300,
+        on_open: Callable[[], object] = lambda: None,
     ) -> AsyncGenerator[tuple[str, Object], None]:
         """Yield the type and object of each event after `version`, for one request."""
         query: Query = {
@@ -185,7 +193,8 @@ class Collection:
             "allowWatchBookmarks": "true",
             "timeoutSeconds": seconds,
         }
-        async with contextlib.aclosing(self._client.stream(self._path, query, seconds)) as events:
+        stream = self._client.stream(self._path, query, seconds, on_open)
+        async with contextlib.aclosing(stream) as events:
             async for event in events:
                 if event.get("type") in (None, "ERROR"):
                     raise _refusal(f"watch {self._path}", event.get("object") or event)

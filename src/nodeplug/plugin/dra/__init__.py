@@ -1,0 +1,1 @@
+"""Dynamic Resource Allocation: registration, claims and ResourceSlices."""

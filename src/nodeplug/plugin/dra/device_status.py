@@ -1,0 +1,114 @@
+"""Show what `prepare` returned as `Edits.status` in the claim's `status.devices`."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from nodeplug.host.clock import Clock
+from nodeplug.kube.conversion import Object
+from nodeplug.kube.errors import ApiError
+from nodeplug.model.errors import DriverError, NodeplugError
+from nodeplug.plugin.dra.cluster import Cluster
+from nodeplug.plugin.dra.pacing import Backoff
+from nodeplug.plugin.dra.records import Record
+from nodeplug.plugin.dra.transitions import is_current
+
+log = logging.getLogger(__name__)
+
+_MAX_DATA_BYTES = 10 * 1024
+_PATIENCE_SECONDS = 5
+
+
+class _Condition(msgspec.Struct):
+    type: str
+    status: str
+    reason: str
+
+
+class _Status(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    data: Object = {}
+    conditions: list[_Condition] = []
+    network_data: Object = {}
+
+
+def checked_status(device_id: str, status: Mapping[str, Any]) -> Object:
+    """As plain JSON, with the parts of a condition that authors leave out."""
+    try:
+        plain: Object = msgspec.json.decode(msgspec.json.encode(dict(status)))
+        known = msgspec.convert(plain, _Status)
+        if len(msgspec.json.encode(known.data)) > _MAX_DATA_BYTES or len(known.conditions) > 8:
+            raise ValueError("it is too large")
+    except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
+        raise DriverError(
+            f"Edits.status of device {device_id!r}: {error}",
+            "give it `data` (an object of at most 10 KiB), `networkData`, or up to 8 `conditions` "
+            "with type, status and reason",
+        ) from None
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    for condition in plain.get("conditions", ()):
+        condition.setdefault("lastTransitionTime", now)
+        condition.setdefault("message", "")
+    return {key: value for key, value in plain.items() if value}
+
+
+def with_status(claim: Object, record: Record) -> Object | None:
+    """The claim with the record's statuses beside any others, or None if it has them all."""
+    listed = {_key(entry): entry for entry in claim["status"].get("devices") or ()}
+    changed = False
+    for grant in (g for request in record.requests for g in request.grants if g.status):
+        key = _key(grant.result)
+        if any(listed.get(key, {}).get(name) != value for name, value in grant.status.items()):
+            listed[key] = {**dict(key), **grant.status}
+            changed = True
+    if not changed:
+        return None
+    return {**claim, "status": {**claim["status"], "devices": list(listed.values())}}
+
+
+def _key(entry: Object) -> tuple[tuple[str, str], ...]:
+    return tuple((k, entry[k]) for k in ("driver", "pool", "device", "shareID") if entry.get(k))
+
+
+class StatusWriter:
+    """A status is information, so a failure to write it is logged and holds up no pod."""
+
+    def __init__(self, cluster: Cluster, clock: Clock, driver: str) -> None:
+        self._cluster = cluster
+        self._clock = clock
+        self._driver = driver
+        self._told_of_gate = False
+
+    async def write(self, claim: Object, record: Record, deadline: float) -> None:
+        if with_status(claim, record) is None:
+            return
+        try:
+            async with self._clock.timeout(min(deadline - self._clock.now(), _PATIENCE_SECONDS)):
+                await self._write(claim, record)
+        except (NodeplugError, TimeoutError) as error:
+            why = error if isinstance(error, NodeplugError) else "the API server is too slow"
+            log.warning("cannot write the device status of claim %s: %s", record.title, why)
+
+    async def _write(self, claim: Object | None, record: Record) -> None:
+        backoff = Backoff(first=0.02, last=1)
+        while claim and is_current(record, claim, self._driver):
+            if (updated := with_status(claim, record)) is None:
+                return
+            try:
+                stored = await self._cluster.update_status(updated)
+            except ApiError as error:
+                if not (error.passing or error.status == 409):
+                    raise
+                await asyncio.sleep(backoff.pause(error.retry_after))
+                claim = await self._cluster.claim(record.namespace, record.name)
+                continue
+            if not (stored["status"].get("devices") or self._told_of_gate):
+                self._told_of_gate = True
+                log.warning(
+                    "the API server dropped a claim's device status. "
+                    "Fix: turn on the feature gate DRAResourceClaimDeviceStatus"
+                )
+            return

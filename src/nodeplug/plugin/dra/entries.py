@@ -1,0 +1,166 @@
+"""Describe devices and counter sets as entries of a ResourceSlice, within the API's limits.
+
+The API server refuses a whole slice for one bad device, and names it only by its index.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from nodeplug.kube.conversion import Object
+from nodeplug.kube.quantity import parse_quantity
+from nodeplug.model.devices import Attribute, CounterSet, Device, Version
+from nodeplug.model.errors import DriverError
+from nodeplug.model.names import dra_name, is_dns_label, is_dns_subdomain
+
+MAX_COUNTERS = 32
+
+_MAX_ATTRIBUTES = 32
+_MAX_VALUE_BYTES = 64
+_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,31}")
+_LABEL_RULE = "at most 63 lower-case letters, digits and '-'"
+
+
+class _Quantity(msgspec.Struct):
+    value: str | int
+
+
+class _Consumption(msgspec.Struct, rename="camel"):
+    counter_set: str
+    counters: dict[str, _Quantity]
+
+
+class _Taint(msgspec.Struct):
+    key: str
+    effect: str
+
+
+class _KnownFields(msgspec.Struct, rename="camel"):
+    """The parts of `Device.dra` that we rely on. The API server judges the others."""
+
+    attributes: dict[str, dict[str, Any]] = {}
+    capacity: dict[str, dict[str, Any]] = {}
+    consumes_counters: list[_Consumption] = []
+    taints: list[_Taint] = []
+    binding_conditions: list[str] = []
+    binding_failure_conditions: list[str] = []
+    allow_multiple_allocations: bool = False
+
+
+def device_entry(device: Device, driver: str, minor: int) -> Object:
+    """The v1 entry for Kubernetes 1.`minor`, or a DriverError that names the device."""
+    try:
+        extra = msgspec.json.decode(msgspec.json.encode(dict(device.dra))) if device.dra else {}
+        known = msgspec.convert(extra, _KnownFields)
+    except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
+        raise DriverError(
+            f"device {device.id!r}: dra: {error}",
+            "write it as the fields of a resource.k8s.io/v1 device",
+        ) from None
+    name = dra_name(device.id)
+    builtin: dict[str, Attribute] = {
+        "resource": device.resource.removeprefix(f"{driver}/"),
+        "id": device.id if len(device.id.encode()) <= _MAX_VALUE_BYTES else name,
+    }
+    numa = {} if device.numa is None else {"numa": device.numa}
+    attributes = {key: _typed(value) for key, value in {**numa, **device.attributes}.items()}
+    attributes |= known.attributes
+    for key, value in builtin.items():
+        if attributes.setdefault(key, _typed(value)) != _typed(value):
+            raise DriverError(
+                f"device {device.id!r}: the attribute {key!r} is set by nodeplug", "rename yours"
+            )
+    capacity: Object = {key: {"value": str(value)} for key, value in device.capacity.items()}
+    for key, fields in known.capacity.items():  # such as a requestPolicy
+        capacity[key] = capacity.get(key, {}) | fields
+    entry = {**extra, "name": name, "attributes": attributes, "capacity": capacity}
+    if not capacity:
+        del entry["capacity"]
+    for cause, fix in (*_value_faults(attributes, capacity), *_field_faults(known, minor)):
+        raise DriverError(f"device {device.id!r}: {cause}", fix)
+    return entry
+
+
+def counter_set_entry(counter_set: CounterSet) -> Object:
+    faults = list(_counter_faults(counter_set.counters))
+    if not is_dns_label(counter_set.name):
+        faults.append(("its name is not a DNS label", f"use {_LABEL_RULE}"))
+    for cause, fix in faults:
+        raise DriverError(f"counter set {counter_set.name!r}: {cause}", fix)
+    counters = {name: {"value": str(value)} for name, value in counter_set.counters.items()}
+    return {"name": counter_set.name, "counters": counters}
+
+
+def _typed(value: Attribute) -> Object:
+    if isinstance(value, Version):
+        return {"version": value.value}
+    if isinstance(value, bool):
+        return {"bool": value}
+    return {"int": int(value)} if isinstance(value, int) else {"string": str.__str__(value)}
+
+
+def _value_faults(attributes: Object, capacity: Object) -> Iterator[tuple[str, str]]:
+    if (count := len(attributes) + len(capacity)) > _MAX_ATTRIBUTES:
+        yield (
+            f"it has {count} attributes and capacities, `id` and `resource` included",
+            f"keep to {_MAX_ATTRIBUTES}",
+        )
+    for key in (*attributes, *capacity):
+        domain, slash, identifier = key.rpartition("/")
+        good_domain = not slash or (len(domain) <= 63 and is_dns_subdomain(domain.lower()))
+        if not (good_domain and _IDENTIFIER.fullmatch(identifier)):
+            yield (
+                f"{key!r} cannot name an attribute or capacity",
+                "use at most 32 letters, digits and '_', after an optional 'domain/'",
+            )
+    for key, typed in attributes.items():
+        for value in typed.values():
+            if isinstance(value, str) and (size := len(value.encode())) > _MAX_VALUE_BYTES:
+                yield f"attribute {key!r} has {size} bytes", f"keep to {_MAX_VALUE_BYTES}"
+            if isinstance(value, int) and not -(2**63) <= value < 2**63:
+                yield f"attribute {key!r} does not fit in 64 bits", "make it a string"
+    for key, fields in capacity.items():
+        yield from _quantity_faults(f"capacity {key!r}", fields.get("value"))
+
+
+def _field_faults(known: _KnownFields, minor: int) -> Iterator[tuple[str, str]]:
+    newer = minor >= 35
+    consumed = [len(use.counters) for use in known.consumes_counters]
+    for what, count, limit in (
+        ("taints", len(known.taints), 16 if newer else 4),
+        ("bindingConditions", len(known.binding_conditions), 4),
+        ("bindingFailureConditions", len(known.binding_failure_conditions), 4),
+        ("consumesCounters", len(consumed), 2 if newer else MAX_COUNTERS),
+        ("consumed counters", 0 if newer else sum(consumed), MAX_COUNTERS),
+    ):
+        if count > limit:
+            yield f"it has {count} {what}", f"keep to {limit}"
+    effects = ("NoSchedule", "NoExecute", "None") if newer else ("NoSchedule", "NoExecute")
+    for taint in known.taints:
+        if taint.effect not in effects:
+            yield f"a taint has the effect {taint.effect!r}", f"use one of {effects}"
+    if bool(known.binding_conditions) != bool(known.binding_failure_conditions):
+        yield "it has only one kind of binding conditions", "set both kinds, or neither"
+    has_policy = any("requestPolicy" in fields for fields in known.capacity.values())
+    if has_policy and not known.allow_multiple_allocations:
+        yield "a capacity has a requestPolicy", "set allowMultipleAllocations too"
+    for use in known.consumes_counters:
+        yield from _counter_faults({name: amount.value for name, amount in use.counters.items()})
+
+
+def _counter_faults(counters: Mapping[str, str | int]) -> Iterator[tuple[str, str]]:
+    if not 1 <= len(counters) <= MAX_COUNTERS:
+        yield f"it lists {len(counters)} counters", f"list 1 to {MAX_COUNTERS}"
+    for name, value in counters.items():
+        if not is_dns_label(name):
+            yield f"{name!r} cannot name a counter", f"use {_LABEL_RULE}"
+        yield from _quantity_faults(f"counter {name!r}", value)
+
+
+def _quantity_faults(what: str, value: object) -> Iterator[tuple[str, str]]:
+    try:
+        parse_quantity(value)
+    except ValueError:
+        yield f"{what} is {value!r}", "give it a quantity such as 8, '80Gi' or '500m'"

@@ -1,0 +1,75 @@
+"""The health stream. A kubelet forgets a device's health after 30 s, so it is sent again."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from typing import NoReturn
+
+from nodeplug.plugin.context import Context
+from nodeplug.plugin.dra.pool import devices_by_name
+from nodeplug.plugin.dra.store import ClaimStore
+from nodeplug.wire import methods
+from nodeplug.wire.messages import health_pb2 as health
+from nodeplug.wire.server import Route, stream
+
+_RESEND_SECONDS = 10
+_MAX_MESSAGE_LENGTH = 1024  # the kubelet cuts it there
+_DEVICES_PER_RESPONSE = 900  # keeps the longest names and messages under the kubelet's 4 MiB
+
+
+class HealthStreams:
+    def __init__(self, context: Context, pool: str, store: ClaimStore) -> None:
+        self._context = context
+        self._pool = pool
+        self._store = store
+        self._streams: set[asyncio.Event] = set()
+        self._ended = False
+
+    def routes(self) -> list[Route]:
+        return [stream(method, self._watch) for method in methods.WATCH_HEALTH.values()]
+
+    async def run(self) -> NoReturn:
+        """Wake the streams at each change, and end them when cancelled."""
+        snapshot = None
+        try:
+            while True:
+                snapshot = await self._context.inventory.after(snapshot)
+                self._wake()
+        finally:
+            self._ended = True
+            self._wake()
+
+    def _wake(self) -> None:
+        for wake in self._streams:
+            wake.set()
+
+    async def _watch(
+        self, request: health.NodeWatchResourcesRequest
+    ) -> AsyncGenerator[health.NodeWatchResourcesResponse, None]:
+        wake = asyncio.Event()
+        self._streams.add(wake)
+        seen: set[str] = set()
+        try:
+            while not self._ended:
+                wake.clear()
+                devices = devices_by_name(self._context.inventory.current)
+                states = [(name, device.healthy, device.reason) for name, device in devices.items()]
+                vanished = (seen | self._store.held) - devices.keys()
+                states += [(name, False, "the device is gone") for name in sorted(vanished)]
+                seen = set(devices)
+                for start in range(0, len(states) or 1, _DEVICES_PER_RESPONSE):
+                    yield self._response(states[start : start + _DEVICES_PER_RESPONSE])
+                await self._context.clock.wait(wake, _RESEND_SECONDS)
+        finally:
+            self._streams.discard(wake)
+
+    def _response(self, states: list[tuple[str, bool, str]]) -> health.NodeWatchResourcesResponse:
+        response, now = health.NodeWatchResourcesResponse(), int(time.time())
+        for name, healthy, reason in states:
+            report = response.devices.add(
+                health=health.HEALTHY if healthy else health.UNHEALTHY,
+                last_updated_time=now,
+                message=reason[:_MAX_MESSAGE_LENGTH],
+            )
+            report.device.pool_name, report.device.device_name = self._pool, name
+        return response

@@ -1,0 +1,90 @@
+"""One instance of a DRA driver: its parts, and the order in which they start and stop."""
+
+import asyncio
+
+from nodeplug.host import layout
+from nodeplug.host.files import ensure_writable
+from nodeplug.kube.client import Client
+from nodeplug.model.errors import ConfigError, DriverError
+from nodeplug.model.names import is_dns_subdomain
+from nodeplug.plugin.context import Context
+from nodeplug.plugin.dra import publisher, registration
+from nodeplug.plugin.dra.claims import Claims
+from nodeplug.plugin.dra.cluster import Cluster
+from nodeplug.plugin.dra.config import ConfigSchema
+from nodeplug.plugin.dra.health import HealthStreams
+from nodeplug.plugin.dra.janitor import Janitor
+from nodeplug.plugin.dra.pool import pool_of
+from nodeplug.plugin.dra.service import Service
+from nodeplug.plugin.dra.specs import SpecFiles
+from nodeplug.plugin.dra.store import ClaimStore
+from nodeplug.plugin.driver import Driver
+from nodeplug.plugin.listeners import fresh_socket_path
+from nodeplug.plugin.snapshot import Snapshot
+from nodeplug.wire import methods
+
+
+class DraPlugin:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        context.status.set(registration.STATUS_KEY, "starting the DRA driver")
+        context.status.set(publisher.STATUS_KEY, "the ResourceSlices are not published yet")
+
+    @staticmethod
+    def check(driver: Driver, snapshot: Snapshot) -> None:
+        if len(driver.name) > 63 or not is_dns_subdomain(driver.name):
+            raise DriverError(
+                f"{driver.name!r} cannot name a DRA driver",
+                "use a lower-case DNS name of at most 63 characters",
+            )
+        ConfigSchema(driver.Config)
+        # The limits changed in 1.35. What only one side refuses is withheld when we meet it.
+        faults = pool_of(driver.name, snapshot, 35).withheld
+        if faults and pool_of(driver.name, snapshot, 34).withheld:
+            raise faults[0]
+
+    async def run(self) -> None:
+        context, settings, name = self._context, self._context.settings, self._context.driver.name
+        node = _node_name(settings.node_name)
+        async with Client.load(settings.kubeconfig) as client:
+            registry = settings.kubelet_root / layout.REGISTRY
+            state = settings.kubelet_root / layout.PLUGINS / name
+            ensure_writable(registry, "--kubelet-root")
+            ensure_writable(state, "--kubelet-root", mode=0o700)
+            ensure_writable(settings.cdi_directory, "--cdi-directory")
+
+            cluster = Cluster(client)
+            store = ClaimStore(state)
+            specs = SpecFiles(settings.cdi_directory, name, settings.host_root)
+            claims = Claims(context, node, store, specs)
+            janitor = Janitor(context, cluster, claims, store, specs)
+            health = HealthStreams(context, node, store)
+            slices = publisher.Publisher(context, cluster, node, state)
+            path = fresh_socket_path(registry, name)
+            registrar = registration.Registration(context, path, slices.registered)
+            routes = [
+                *registrar.routes(),
+                *Service(context, cluster, claims, janitor).routes(),
+                *health.routes(),
+            ]
+            # The tasks end first: that ends the streams, and lets another instance publish.
+            async with (
+                context.listeners.listen(
+                    path, routes, methods.GET_INFO, registrar.wait_for_kubelet
+                ),
+                asyncio.TaskGroup() as tasks,
+            ):
+                tasks.create_task(slices.run())
+                tasks.create_task(janitor.run())
+                tasks.create_task(health.run())
+                tasks.create_task(registrar.warn_if_unnoticed())
+                tasks.create_task(registrar.outlive_others(cluster, node))
+
+
+def _node_name(name: str | None) -> str:
+    if not name or not is_dns_subdomain(name):
+        raise ConfigError(
+            f"{name!r} is not a node's name" if name else "DRA needs the name of this node",
+            "pass --node-name, or set NODE_NAME from the pod's spec.nodeName",
+        )
+    return name

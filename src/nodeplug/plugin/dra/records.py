@@ -1,0 +1,195 @@
+"""The claim record, a stored format that every later release must open.
+
+These types are apart from the SDK's own, so that those can change. docs/stored-formats.md
+describes each field. Unknown fields are ignored; a new field needs a default.
+"""
+
+import re
+from typing import Any, Literal
+
+import msgspec
+
+from nodeplug.cdi.spec import CdiError, Spec, validate
+from nodeplug.kube.conversion import Object
+from nodeplug.model.devices import Attribute, Device, DeviceNode, Mount, Version
+from nodeplug.model.errors import DriverError, PrepareError
+from nodeplug.model.names import dra_name
+
+VERSION = 1
+
+_UID = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9-]{0,62}[A-Za-z0-9])?")
+
+
+class _Stored(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    pass
+
+
+class _Node(_Stored, frozen=True):
+    host_path: str
+    container_path: str
+    permissions: str
+    uid: int | None = None
+    gid: int | None = None
+    mode: int | None = None
+
+
+class _Mount(_Stored, frozen=True):
+    host_path: str
+    container_path: str
+    read_only: bool = False
+
+
+class _Version(_Stored, frozen=True):
+    version: str
+
+
+class StoredDevice(_Stored, frozen=True):
+    id: str
+    resource: str
+    nodes: list[_Node] = []
+    mounts: list[_Mount] = []
+    env: dict[str, str] = {}
+    attributes: dict[str, str | int | bool | _Version] = {}
+    capacity: dict[str, str | int] = {}
+    numa: int | None = None
+    dra: Object = {}
+
+    @classmethod
+    def of(cls, device: Device) -> "StoredDevice":
+        return cls(
+            device.id,
+            device.resource,
+            [
+                _Node(n.host_path, n.container_path, n.permissions, n.uid, n.gid, n.mode)
+                for n in device.nodes
+            ],
+            [_Mount(m.host_path, m.container_path, m.read_only) for m in device.mounts],
+            dict(device.env),
+            {
+                key: _Version(value.value) if isinstance(value, Version) else value
+                for key, value in device.attributes.items()
+            },
+            dict(device.capacity),
+            device.numa,
+            dict(device.dra),
+        )
+
+    def restore(self) -> Device:
+        attributes: dict[str, Attribute] = {
+            key: Version(value.version) if isinstance(value, _Version) else value
+            for key, value in self.attributes.items()
+        }
+        return Device(
+            self.id,
+            resource=self.resource,
+            nodes=[DeviceNode(**msgspec.structs.asdict(node)) for node in self.nodes],
+            mounts=[Mount(**msgspec.structs.asdict(mount)) for mount in self.mounts],
+            env=self.env,
+            attributes=attributes,
+            capacity=self.capacity,
+            numa=self.numa,
+            dra=self.dra,
+        )
+
+
+class Grant(_Stored, frozen=True):
+    """One of the claim's allocation results, and the device that it names."""
+
+    result: Object
+    device: StoredDevice
+    cdi_devices: list[str] = []
+    status: Object = {}
+
+    @property
+    def name(self) -> str:
+        return dra_name(self.device.id)
+
+
+class Request(_Stored, frozen=True):
+    name: str
+    grants: list[Grant]
+    admin_access: bool = False
+    config: Object | None = None
+    class_config: Object | None = None
+
+
+class Record(_Stored, frozen=True):
+    version: int
+    uid: str
+    namespace: str
+    name: str
+    state: Literal["preparing", "prepared"]
+    boot_id: str
+    claim: Object
+    requests: list[Request]
+    clean: list[str] = []  # devices that need no reset for as long as this claim holds them
+    spec: dict[str, Any] | None = None  # as in the CDI file
+
+    @property
+    def held(self) -> set[str]:
+        return set(self.held_devices)
+
+    @property
+    def held_devices(self) -> dict[str, StoredDevice]:
+        return {g.name: g.device for r in self.requests if not r.admin_access for g in r.grants}
+
+    @property
+    def results(self) -> list[Object]:
+        return [grant.result for request in self.requests for grant in request.grants]
+
+    @property
+    def title(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Damaged(Exception):
+    """The bytes are not a record that this release can use."""
+
+
+class _Header(msgspec.Struct):
+    version: int
+
+
+class _Result(msgspec.Struct):
+    pool: str
+    share_id: str | None = msgspec.field(name="shareID", default=None)
+
+
+def is_uid(text: str) -> bool:
+    return _UID.fullmatch(text) is not None
+
+
+def check_uid(uid: str) -> None:
+    if not is_uid(uid):
+        raise PrepareError(f"{uid[:80]!r} is not a claim's UID", "send the claim's metadata.uid")
+
+
+def copied(part: Object) -> Object:
+    """For a hook, which must not be able to change the record."""
+    return msgspec.json.decode(msgspec.json.encode(part), type=Object)
+
+
+def encode(record: Record) -> bytes:
+    return msgspec.json.encode(record) + b"\n"
+
+
+def decode(data: bytes, uid: str) -> Record:
+    """All that later steps rely on is checked here, so that they cannot fail on a record."""
+    try:
+        version = msgspec.json.decode(data, type=_Header).version
+        if version != VERSION:
+            raise Damaged(f"it has version {version}, and this release reads {VERSION}")
+        record = msgspec.json.decode(data, type=Record)
+        for request in record.requests:
+            for grant in request.grants:
+                grant.device.restore()
+                msgspec.convert(grant.result, _Result)
+        if record.spec is not None:
+            validate(msgspec.convert(record.spec, Spec))
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise Damaged(str(error)) from None
+    except (DriverError, CdiError) as error:
+        raise Damaged(error.cause) from None
+    if record.uid != uid:
+        raise Damaged("it is the record of another claim")
+    return record

@@ -1,0 +1,101 @@
+"""The registration service, through which a kubelet's plugin watcher finds the driver."""
+
+import asyncio
+import contextlib
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from nodeplug.diagnosis import explain
+from nodeplug.host.events import FileEvents
+from nodeplug.host.files import remove
+from nodeplug.model.errors import NodeplugError
+from nodeplug.plugin.context import Context
+from nodeplug.plugin.dra.cluster import Cluster
+from nodeplug.wire import methods
+from nodeplug.wire.messages import registration_pb2 as registration
+from nodeplug.wire.server import Route, unary
+
+log = logging.getLogger(__name__)
+
+STATUS_KEY = "dra registration"
+
+_PATIENCE_SECONDS = 15
+
+
+class Registration:
+    """The DRA service shares the registration socket.
+
+    So GetInfo needs no endpoint, which would have to be a path as the host sees it.
+    """
+
+    def __init__(self, context: Context, path: Path, on_verdict: Callable[[bool], None]) -> None:
+        self._context = context
+        self._path = path
+        self._on_verdict = on_verdict
+        self._answered = asyncio.Event()
+        self.wait_for_kubelet()
+
+    def routes(self) -> list[Route]:
+        return [
+            unary(methods.GET_INFO, self._get_info),
+            unary(methods.NOTIFY_REGISTRATION_STATUS, self._notified),
+        ]
+
+    def wait_for_kubelet(self) -> None:
+        reason = f"waiting for the kubelet to register the driver from {self._path.parent}"
+        self._context.status.set(STATUS_KEY, reason)
+
+    async def warn_if_unnoticed(self) -> None:
+        if not await self._context.clock.wait(self._answered, _PATIENCE_SECONDS):
+            log.warning(
+                "no kubelet has called on %s. Fix: see that the kubelet runs, and that "
+                "--kubelet-root is its --root-dir; `nodeplug doctor` finds out",
+                self._path,
+            )
+
+    async def outlive_others(self, cluster: Cluster, node: str) -> NoReturn:
+        """Kubelet 1.32 forgets a driver when any instance leaves, and tells none of the rest."""
+        pattern = self._path.name[: -len("??????.sock")] + "??????.sock"
+        changed, others = asyncio.Event(), False
+        with contextlib.closing(FileEvents(changed.set)) as events:
+            events.watch([self._path.with_name(pattern)])
+            while True:
+                changed.clear()
+                before, others = others, bool({*self._path.parent.glob(pattern)} - {self._path})
+                if before and not others and await _runs_1_32(cluster, node):
+                    remove(self._path)  # we then listen again, which registers us anew
+                await changed.wait()
+
+    async def _get_info(self, request: registration.InfoRequest) -> registration.PluginInfo:
+        return registration.PluginInfo(
+            type="DRAPlugin",
+            name=self._context.driver.name,
+            supported_versions=[*methods.PREPARE, *methods.WATCH_HEALTH],
+        )
+
+    async def _notified(
+        self, verdict: registration.RegistrationStatus
+    ) -> registration.RegistrationStatusResponse:
+        self._answered.set()
+        if verdict.plugin_registered:
+            self._context.status.set(STATUS_KEY, None)
+            log.info("registered with the kubelet as DRA driver %s", self._context.driver.name)
+        else:
+            reason = f"the kubelet refused the driver: {verdict.error}"
+            if diagnosis := explain(verdict.error):
+                reason = str(NodeplugError(f"{reason}. {diagnosis.cause}", diagnosis.fix))
+            if self._context.status.set(STATUS_KEY, reason):
+                log.error("%s", reason)
+        self._on_verdict(verdict.plugin_registered)
+        return registration.RegistrationStatusResponse()
+
+
+async def _runs_1_32(cluster: Cluster, node: str) -> bool:
+    try:
+        info = (await cluster.node(node)).get("status", {}).get("nodeInfo", {})
+    except NodeplugError:
+        return True  # registering again is harmless, and staying forgotten is not
+    return bool(re.match(r"v?1\.32\b", info.get("kubeletVersion", "")))
