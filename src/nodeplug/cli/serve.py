@@ -12,7 +12,6 @@ from nodeplug import __version__
 from nodeplug.cli.signals import run_until_signal
 from nodeplug.cli.target import load_target, target_options
 from nodeplug.host import layout
-from nodeplug.model.errors import NodeplugError
 from nodeplug.plugin.logs import LEVELS, JsonFormatter, level_number
 
 log = logging.getLogger(__name__)
@@ -80,9 +79,6 @@ def command(**flags: Any) -> None:
         run_until_signal(serving, on_hangup=target.driver.rescan)
         status = 0
         log.info("stopped")
-    except NodeplugError as error:
-        log.error("%s", error)
-        raise
     finally:
         _exit_soon(status)
 

@@ -1,0 +1,71 @@
+import asyncio
+import contextlib
+
+import pytest
+
+from nodeplug.host import events
+
+
+@pytest.fixture(params=["inotify", "poll"])
+async def watch(request, monkeypatch):
+    """Gives `changes(action)`, which does something and waits for the event."""
+    monkeypatch.setattr(events, "_POLL_SECONDS", 0.005)
+    seen = asyncio.Event()
+
+    async def changes(action):
+        seen.clear()
+        action()
+        await asyncio.wait_for(seen.wait(), 30)
+        return True
+
+    with contextlib.closing(events.FileEvents(seen.set, poll=request.param == "poll")) as source:
+        yield lambda *patterns: (source.watch(patterns), changes)[1]
+
+
+async def test_a_file_in_directories_that_do_not_exist_yet(watch, tmp_path):
+    file = tmp_path / "serial/by-id/usb-1"
+    changes = watch(tmp_path / "serial/by-id/usb-*")
+    for _ in range(2):
+        assert await changes(lambda: file.parent.mkdir(parents=True))
+        assert await changes(lambda: file.symlink_to("/dev/null"))
+        assert await changes(file.unlink)
+        assert await changes(lambda: (file.parent.rmdir(), file.parent.parent.rmdir()))
+
+
+async def test_a_directory_means_its_entries(watch, tmp_path):
+    changes = watch(tmp_path)
+    assert await changes((tmp_path / "a").touch)
+    assert await changes(lambda: (tmp_path / "a").write_text("new"))
+
+
+async def test_a_configmap_swap(watch, tmp_path):
+    def publish(version):
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "config").write_text(version)
+        (tmp_path / "..new").symlink_to(version)
+        (tmp_path / "..new").rename(tmp_path / "..data")
+
+    publish("v1")
+    (tmp_path / "config").symlink_to("..data/config")
+    changes = watch(tmp_path / "config")
+    assert await changes(lambda: publish("v2"))
+    assert await changes(lambda: (tmp_path / "v2/config").write_text("edited"))
+
+
+async def test_a_link_loop_is_survived(watch, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    assert await watch(tmp_path / "loop/x")((tmp_path / "loop").unlink)
+
+
+async def test_other_files_cause_no_event(tmp_path):
+    calls, barrier = [], asyncio.Event()
+    with (
+        contextlib.closing(events.FileEvents(lambda: calls.append(1))) as quiet,
+        contextlib.closing(events.FileEvents(barrier.set)) as loud,
+    ):
+        assert quiet.watch([tmp_path / "tty*"])
+        assert not quiet.watch([tmp_path / "tty*"])
+        loud.watch([tmp_path])
+        (tmp_path / "video0").touch()
+        await barrier.wait()
+    assert calls == []

@@ -1,0 +1,117 @@
+import pytest
+
+import nodeplug
+from nodeplug.plugin.inventory import scan_once
+from nodeplug.plugin.snapshot import take_snapshot
+from tests.plugin.rig import NAME, Listed, devices, eventually
+
+BAD_SCANS = {
+    "duplicate device ID 'a'": lambda: devices("a", "a"),
+    "invalid resource name 'example.ai/no good'": lambda: devices("a", resource="no good"),
+    "yielded a str": lambda: ["a"],
+    "returned a NoneType": lambda: None,
+    "at most 4,194,304": lambda: devices(*(f"{i}{'x' * 50_000}" for i in range(84))),
+    "cannot set the owner": lambda: devices("a", nodes=[nodeplug.DeviceNode("/a", gid=1)]),
+    "both APIs": lambda: [nodeplug.Resource("a", api=api) for api in ("dra", "device-plugin")],
+}
+
+
+@pytest.mark.parametrize("message", BAD_SCANS)
+async def test_a_bad_first_scan_ends_serving_before_anything_is_offered(rig, message):
+    driver = Listed()
+    driver.found = BAD_SCANS[message]()
+    error = await rig.failure(rig.start(driver))
+    assert isinstance(error, nodeplug.DriverError)
+    assert message in error.cause
+    assert (bool(error.fix), error.__cause__, rig.registrations()) == (True, None, 0)
+
+
+@pytest.mark.parametrize("message", BAD_SCANS)
+async def test_a_bad_later_scan_keeps_the_last_good_one(rig, caplog, message):
+    driver = Listed()
+    await rig.serve(driver)
+    driver.change(BAD_SCANS[message]())
+    await eventually(lambda: message in caplog.text)
+    assert (await rig.kubelet.run_pod({NAME: 2})).devices == {NAME: ["a", "b"]}
+    assert "Traceback" not in caplog.text
+
+
+async def test_three_failures_make_devices_unhealthy_until_a_scan_works(rig, caplog):
+    driver = Listed()
+    plugin = await rig.serve(driver)
+    inventory = plugin.context.inventory
+    good = inventory.current
+    for failures in (1, 2, 3):
+        assert inventory.current is good
+        driver.change(OSError("the bus is down"))
+        await eventually(lambda: inventory._failures == failures)  # noqa: B023
+    await rig.healthy_are([])
+    assert rig.kubelet.resources[NAME].capacity == 2
+    assert caplog.text.count("Traceback") == 1
+    driver.found = devices("a", "b")
+    rig.clock.advance(10)
+    await rig.healthy_are(["a", "b"])
+
+
+async def test_hardware_that_is_late_at_boot_is_waited_for(rig):
+    driver = Listed()
+    driver.found = OSError("not loaded yet")
+    plugin = rig.start(driver)
+    await eventually(lambda: "not loaded yet" in plugin.status.reason)
+    assert rig.sockets() == []
+    driver.change(devices("a"))
+    await rig.ready(plugin)
+
+
+async def test_the_interval_rescans(rig):
+    driver = Listed()
+    driver.interval = 1000
+    await rig.serve(driver)
+    driver.found = devices("c")
+    rig.clock.advance(1000)
+    await rig.healthy_are(["c"])
+
+
+async def test_watched_paths_rescan_and_a_burst_folds(rig):
+    directory = rig.root / "not/yet"
+
+    class Files(Listed):
+        watch = (directory / "tty*",)
+        scans = 0
+
+        def discover(self):
+            self.scans += 1
+            return [nodeplug.Resource("foo"), *devices(*(p.name for p in directory.glob("tty*")))]
+
+    driver = Files()
+    await rig.serve(driver)
+    assert rig.kubelet.resources[NAME].capacity == 0
+    directory.mkdir(parents=True)
+    for i in range(300):
+        (directory / f"tty{i}").touch()
+    await rig.kubelet.wait_for_resource(NAME, healthy=300)
+    assert driver.scans <= 5
+
+
+def test_the_order_of_discovery_does_not_matter():
+    found = [*devices("b", "a"), *devices("a", resource="other.io/bar")]
+    one, other = (take_snapshot(f, "example.ai", "dra") for f in (found, found[::-1]))
+    assert one == other
+    assert [(o.name, list(o.devices)) for o in other.offers("dra")] == [
+        (NAME, ["a", "b"]),
+        ("other.io/bar", ["a"]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"name": ""}, "Bad.name is ''"),
+        ({"interval": 0}, "positive number"),
+        ({"timeouts": {"allocate": 1}}, "use nodeplug.Timeouts"),
+        ({"discover": nodeplug.Driver.discover}, "no discover hook"),
+    ],
+)
+async def test_bad_settings(settings, message):
+    with pytest.raises(nodeplug.DriverError, match=message):
+        await scan_once(type("Bad", (Listed,), settings)(), "device-plugin")

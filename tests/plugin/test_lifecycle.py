@@ -1,0 +1,165 @@
+import asyncio
+import shutil
+import socket
+
+import pytest
+
+import nodeplug
+from nodeplug.plugin import listeners
+from nodeplug.wire import methods, sockets
+from nodeplug.wire.client import Client
+from nodeplug.wire.errors import Code, RpcError
+from nodeplug.wire.messages import deviceplugin_pb2 as pb
+from nodeplug.wire.server import Server, unary
+from tests.plugin.rig import NAME, Listed, eventually
+
+
+async def assert_serving(rig):
+    await rig.kubelet.wait_for_resource(NAME, healthy=2)
+    await rig.kubelet.delete_pod(await rig.kubelet.run_pod({NAME: 2}))
+    assert len(rig.sockets()) == 1
+
+
+async def test_a_missing_kubelet_is_waited_for(rig):
+    await rig.kubelet.stop()
+    shutil.rmtree(rig.kubelet.plugin_directory)
+    plugin = rig.start(Listed())
+    await eventually(lambda: "waiting for the kubelet" in plugin.status.reason)
+    await rig.kubelet.start()
+    await rig.ready(plugin)
+    await assert_serving(rig)
+
+
+async def test_restarts_and_dropped_connections_lose_nothing(rig):
+    await rig.serve(Listed())
+    for disturb in [rig.kubelet.restart, rig.kubelet.drop_connections] * 3:
+        mark = rig.kubelet.mark()
+        await disturb()
+        await rig.kubelet.wait_for_event("list", after=mark)
+        await assert_serving(rig)
+
+
+async def test_a_stream_of_another_client_does_not_pass_for_the_kubelets(rig):
+    await rig.serve(Listed())
+    async with Client(rig.sockets()[0]) as debugger:
+        responses = debugger.stream(methods.LIST_AND_WATCH)
+        await anext(responses)
+        mark = rig.kubelet.mark()
+        await rig.kubelet.drop_connections()
+        await rig.kubelet.wait_for_event("list", after=mark)
+        await responses.aclose()
+    await assert_serving(rig)
+
+
+async def test_a_refusal_is_logged_once_and_a_silent_acceptance_is_retried(rig, caplog):
+    requests = asyncio.Queue()
+
+    async def register(request):
+        requests.put_nowait(request)
+        if refusing:
+            raise RpcError(Code.UNKNOWN, f'the ResourceName "{NAME}" is invalid')
+        return pb.Empty()
+
+    refusing = True
+    server = await Server.start(rig.root / "kubelet.sock", [unary(methods.REGISTER, register)])
+    plugin = rig.start(Listed(), plugin_directory=rig.root)
+    for _ in range(3):
+        await requests.get()
+    assert "is invalid" in plugin.status.reason
+    assert "Fix: " in plugin.status.reason
+    assert caplog.text.count("the kubelet refused") == 1
+    refusing = False
+    await eventually(lambda: "has not asked for its devices" in plugin.status.reason)
+    while not requests.empty():
+        requests.get_nowait()
+    assert (await requests.get()).resource_name == NAME
+    await server.stop()
+
+
+@pytest.mark.parametrize("stopped", [0, 1])
+async def test_one_of_two_instances_registers_and_either_may_stop(rig, stopped):
+    plugins = [await rig.serve(Listed()), rig.start(Listed())]
+    await eventually(lambda: "another instance" in plugins[1].status.reason)
+    assert len(rig.sockets()) == 1
+    await rig.stop(plugins.pop(stopped))
+    await rig.ready(plugins[0])
+    await assert_serving(rig)
+
+
+def leave_dead_socket(path):
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(str(path))
+    return path
+
+
+async def test_only_our_own_dead_sockets_are_removed(rig):
+    ours, theirs = (
+        leave_dead_socket(listeners.fresh_socket_path(rig.kubelet.plugin_directory, name))
+        for name in (NAME, "other.io/foo")
+    )
+    await rig.serve(Listed())
+    assert (ours.exists(), theirs.exists()) == (False, True)
+
+
+async def test_a_deleted_socket_and_a_dead_listener_are_repaired(rig):
+    plugin = await rig.serve(Listed())
+    [path] = rig.sockets()
+    path.unlink()
+    await eventually(path.exists)
+    await assert_serving(rig)
+
+    [listener] = plugin.context.listeners._open
+    await listener._server.stop(unlink=False)  # silently, as far as the plugin can tell
+    rig.clock.advance(10)
+    await eventually(lambda: sockets.probe(path) is sockets.State.LISTENING)
+    await rig.kubelet.drop_connections()
+    await assert_serving(rig)
+
+
+async def test_a_socket_beyond_repair_is_a_serve_error(rig, monkeypatch):
+    monkeypatch.setattr(listeners, "_LISTEN_PAUSES", (0, 0))
+    plugin = await rig.serve(Listed())
+    [path] = rig.sockets()
+    path.unlink()
+    path.mkdir()
+    error = await rig.failure(plugin)
+    assert isinstance(error, nodeplug.ServeError)
+    assert f"cannot listen on {path}" in error.cause
+    assert not plugin.status.ready
+
+
+async def test_stopping_lets_a_call_finish(rig):
+    gate, driver = rig.gate(), Listed()
+    driver.prepare = lambda allocation: gate.block()
+    driver.timeouts = nodeplug.Timeouts(stop=60, allocate=60)
+    plugin = await rig.serve(driver)
+    pod = await rig.kubelet.create_pod({NAME: 1})
+    await gate.reached.wait()
+    stopping = asyncio.create_task(rig.stop(plugin))
+    await eventually(lambda: "stopping" in plugin.status.reason)
+    gate.open()
+    await stopping
+    assert (await rig.kubelet.wait_for_pod(pod)).phase == "Running"
+    assert rig.sockets() == []
+
+
+async def test_serve_leaves_no_task_behind(rig):
+    await rig.kubelet.stop()
+    before = asyncio.all_tasks()
+    directory = str(rig.kubelet.plugin_directory)
+    task = asyncio.create_task(nodeplug.serve(Listed(), plugin_directory=directory))
+    await eventually(rig.sockets)
+    task.cancel()
+    await asyncio.wait([task])
+    await eventually(lambda: asyncio.all_tasks() <= before)
+    assert (task.cancelled(), rig.sockets()) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("directory", "message"), [("d" * 90, "the limit is 10"), ("file/below", "cannot write to")]
+)
+async def test_an_unusable_directory(rig, directory, message):
+    (rig.root / "file").touch()
+    with pytest.raises(nodeplug.ConfigError, match=message):
+        await nodeplug.serve(Listed(), plugin_directory=rig.root / directory)

@@ -1,0 +1,78 @@
+import asyncio
+import contextlib
+
+import pytest
+
+import nodeplug
+from nodeplug.plugin import probes
+from nodeplug.wire.methods import GET_INFO
+from tests.plugin.rig import NAME, Listed, eventually
+
+
+@pytest.fixture
+async def served(rig, monkeypatch):
+    """A plugin, and its listener's address."""
+    bound = probes._bind("127.0.0.1:0")
+    monkeypatch.setattr(probes, "_bind", lambda address: bound)
+    return await rig.serve(Listed(), listen=":0"), bound.getsockname()
+
+
+async def send(address, request):
+    reader, writer = await asyncio.open_connection(*address)
+    with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+        writer.write(request)
+        return (await reader.read()).decode()
+    return ""
+
+
+async def get(address, path):
+    head, _, body = (await send(address, f"GET {path} HTTP/1.1\r\n\r\n".encode())).partition(
+        "\r\n\r\n"
+    )
+    return int(head.split()[1]), body
+
+
+async def test_ready_needs_the_kubelet_and_health_does_not(rig, served):
+    plugin, address = served
+    assert await get(address, "/ready?verbose") == await get(address, "/health") == (200, "")
+    await rig.kubelet.stop()
+    await eventually(lambda: "waiting for the kubelet" in plugin.status.reason)
+    status, reason = await get(address, "/ready")
+    assert (status, reason.startswith("waiting for the kubelet")) == (503, True)
+    assert await get(address, "/health") == (200, "")
+
+
+async def test_health_makes_a_real_call(served):
+    plugin, address = served
+    [listener] = plugin.context.listeners._open
+    listener.probe = GET_INFO  # which this socket does not serve
+    status, reason = await get(address, "/health")
+    assert (status, "Unimplemented" in reason) == (503, True)
+
+
+async def test_metrics(rig, served):
+    await rig.kubelet.run_pod({NAME: 2})
+    lines = (await get(served[1], "/metrics"))[1].splitlines()
+    assert 'nodeplug_devices{resource="example.ai/foo"} 2.0' in lines
+    assert 'nodeplug_allocations_total{resource="example.ai/foo"} 1.0' in lines
+    assert 'nodeplug_hook_calls_total{hook="discover",outcome="ok"} 1.0' in lines
+    assert "nodeplug_ready 1.0" in lines
+
+
+async def test_the_listener_is_get_only_and_bounded(served):
+    _, address = served
+    assert (await send(address, b"POST /health HTTP/1.1\r\n\r\n")).startswith("HTTP/1.1 405")
+    assert (await get(address, "/etc/passwd"))[0] == 404
+    assert await send(address, b"GET /" + b"x" * 20_000) == ""
+    idle = [await asyncio.open_connection(*address) for _ in range(probes._MAX_CONNECTIONS)]
+    assert await get(address, "/health") == (200, "")
+    assert await idle[0][0].read() == b""
+    for _, writer in idle:
+        writer.close()
+
+
+def test_bad_addresses():
+    with probes._bind("127.0.0.1:0") as taken:
+        for address in ("8080", ":http", ":99999", f"127.0.0.1:{taken.getsockname()[1]}"):
+            with pytest.raises(nodeplug.ConfigError, match="--listen"):
+                probes._bind(address)

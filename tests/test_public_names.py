@@ -1,0 +1,58 @@
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import nodeplug
+from nodeplug.cli.serve import command
+
+
+def test_the_public_names():
+    assert dir(nodeplug) == [
+        "Allocation",
+        "ConfigError",
+        "CounterSet",
+        "Device",
+        "DeviceNode",
+        "Driver",
+        "DriverError",
+        "Edits",
+        "Mount",
+        "NodeplugError",
+        "PrepareError",
+        "Resource",
+        "ServeError",
+        "TemporaryError",
+        "Timeouts",
+        "Version",
+        "serve",
+    ]
+    for name in nodeplug.__all__:
+        value = getattr(nodeplug, name)
+        assert (value.__name__, bool(value.__doc__)) == (name, True)
+    with pytest.raises(AttributeError):
+        nodeplug.Plugin  # noqa: B018
+
+
+def test_the_keywords_of_serve_are_the_flags_of_the_command():
+    keywords = set(inspect.signature(nodeplug.serve).parameters) - {"driver"}
+    flags = {parameter.name for parameter in command.params}
+    assert keywords == flags - {"target", "config", "devices", "version"}
+
+
+@pytest.mark.parametrize(
+    ("program", "unwanted"),
+    [
+        ("import nodeplug; nodeplug.Driver, nodeplug.Device", {"grpc", "asyncio"}),
+        (
+            "import nodeplug.cli.serve, nodeplug.agent, nodeplug.plugin.runner,"
+            "nodeplug.plugin.device.plugin",
+            {"rich", "lightkube", "prometheus_client", "cryptography"},
+        ),
+    ],
+)
+def test_only_what_is_used_is_imported(program, unwanted):
+    program += "; import sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert unwanted.isdisjoint(loaded)
