@@ -88,5 +88,5 @@ def decode_text(body: bytes, media_type: str) -> Any:
                 raise ValueError("YAML aliases are not supported")
             body = msgspec.json.encode(yaml.safe_load(body))
         return msgspec.json.decode(body)
-    except (ValueError, TypeError, LookupError, msgspec.DecodeError, yaml.YAMLError) as error:
+    except Exception as error:  # PyYAML lets all sorts out, for a value that does not fit its tag
         raise refusal(400, f"cannot decode the body: {error}") from None

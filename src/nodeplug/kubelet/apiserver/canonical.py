@@ -5,6 +5,7 @@ times rewritten. Later steps can rely on the shape, and drivers see what a real 
 """
 
 import re
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -21,10 +22,10 @@ _DECIMAL = ("n", "u", "m", "", "k", "M", "G", "T", "P", "E")
 
 
 class Canonicalizer:
-    def __init__(self, schema: Schema, gates: frozenset[str]) -> None:
+    def __init__(self, schema: Schema, gates: Mapping[str, bool]) -> None:
         self._schema = schema
         self._gates = gates
-        self.unknown: list[str] = []  # the paths of the fields that no version has
+        self.unknown: list[str] = []  # the paths of the fields that this version does not have
 
     def message(self, value: Any, message: str, path: str = "") -> Object:
         if not isinstance(value, dict):
@@ -33,10 +34,13 @@ class Canonicalizer:
         prefix = f"{path}." if path else ""
         result: Object = {}
         for name, item in value.items():
-            if (field := fields.get(name)) is None:
+            field = fields.get(name)
+            if field is None or (field.gate and field.gate not in self._gates):
                 self.unknown.append(f"{prefix}{name}")
-            elif item is not None and (not field.gate or field.gate in self._gates):
+            elif item is not None:
                 item = self._field(item, field, prefix + name)
+                if field.guarded and not self._gates[field.gate]:
+                    continue
                 if item or field.mark in ("?", "!") or field.type == "json":
                     result[name] = item
         for name, field in fields.items():

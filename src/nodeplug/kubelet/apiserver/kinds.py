@@ -69,7 +69,7 @@ class Release:
 
     minor: int
     dra_versions: tuple[str, ...]  # the preferred one first
-    gates: frozenset[str]  # those that are on
+    gates: Mapping[str, bool]  # all that this version has
 
     @classmethod
     def of(cls, minor: int, dra: bool, overrides: Mapping[str, bool]) -> "Release":
@@ -80,9 +80,9 @@ class Release:
                 f"Use one of {', '.join(known)}." if known else "Use Kubernetes 1.32 or newer.",
             )
         defaults = {gate: since is not None and since <= minor for gate, since in known.items()}
-        gates = frozenset(gate for gate, on in {**defaults, **overrides}.items() if on)
+        gates = {**defaults, **overrides}
         if not dra or minor < 32:
-            return cls(minor, (), frozenset())
+            return cls(minor, (), {})
         return cls(minor, {32: ("v1beta1",), 33: ("v1beta2", "v1beta1")}.get(minor, ("v1",)), gates)
 
     @property

@@ -167,7 +167,7 @@ class Router:
 
     def _delete(self, registry: Registry, call: Call, body: bytes, media_type: str) -> Response:
         sent = call.decode(body, media_type, "DeleteOptions") if body else {}
-        options = Canonicalizer(schema("v1"), frozenset()).message(sent, "DeleteOptions")
+        options = Canonicalizer(schema("v1"), {}).message(sent, "DeleteOptions")
         if "dryRun" in options:
             registry = dataclasses.replace(registry, dry_run=True)
         if call.name:

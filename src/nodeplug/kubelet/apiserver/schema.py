@@ -1,7 +1,8 @@
 """The fields of every served object: one table for protobuf, for JSON and for feature gates.
 
-A field is written `name=NUMBER:TYPE`, with `@Gate` if a feature gate guards it. NUMBER is the
-protobuf field number, or 0 if only JSON carries the field here. TYPE may start with a mark:
+A field is written `name=NUMBER:TYPE`, then `@Gate` if a feature gate guards it, or `~Gate` if it
+came with that gate but is kept when the gate is off. NUMBER is the protobuf field number, or 0 if
+only JSON carries the field here. TYPE may start with a mark:
 
     *  a list               ?  kept when zero (a pointer in Go)
     %  a map from strings   !  present even when it was not sent
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 from functools import cache
 
 _REQUEST = """deviceClassName={}:!string selectors={}:*Selector allocationMode={}:string
-    count={}:int tolerations={}:*Toleration@DRADeviceTaints
+    count={}:int tolerations={}:*Toleration~DRADeviceTaints
     capacity={}:?CapacityRequest@DRAConsumableCapacity"""
 _DEVICE = """attributes={}:%Attribute capacity={}:%Capacity
     consumesCounters={}:*Consumption@DRAPartitionableDevices
@@ -102,7 +103,7 @@ _V1 = {
     "Allocated": "results=1:*Result config=2:*AllocatedConfig",
     "AllocatedConfig": "source=1:!string requests=2:*string opaque=3:?Opaque",
     "Result": """request=1:!string driver=2:!string pool=3:!string device=4:!string
-        adminAccess=5:?bool@DRAAdminAccess tolerations=6:*Toleration@DRADeviceTaints
+        adminAccess=5:?bool@DRAAdminAccess tolerations=6:*Toleration~DRADeviceTaints
         bindingConditions=7:*string@DRADeviceBindingConditions
         bindingFailureConditions=8:*string@DRADeviceBindingConditions
         shareID=9:?string@DRAConsumableCapacity
@@ -134,6 +135,7 @@ class Field:
     mark: str
     type: str
     gate: str
+    guarded: bool
 
 
 Schema = Mapping[str, Mapping[str, Field]]
@@ -142,11 +144,11 @@ Schema = Mapping[str, Mapping[str, Field]]
 @cache
 def schema(version: str) -> Schema:
     """Each message's fields by name."""
-    notation = re.compile(r"(\w+)=(\d+):([*%?!]?)(\w+)@?(\w*)")
+    notation = re.compile(r"(\w+)=(\d+):([*%?!]?)(\w+)([@~]?)(\w*)")
     return {
         message: {
-            name: Field(name, int(number), mark, type_, gate)
-            for name, number, mark, type_, gate in notation.findall(text)
+            name: Field(name, int(number), mark, type_, gate, guarded=sign == "@")
+            for name, number, mark, type_, sign, gate in notation.findall(text)
         }
         for message, text in (_V1BETA1 if version == "v1beta1" else _V1).items()
     }

@@ -1,0 +1,216 @@
+"""Request bodies of every format, well-formed and not, without the network in between."""
+
+import json
+import os
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nodeplug.kube.conversion import from_v1
+from nodeplug.kubelet.apiserver.http import Request
+from nodeplug.kubelet.apiserver.kinds import Release
+from nodeplug.kubelet.apiserver.protobuf import MEDIA_TYPE
+from nodeplug.kubelet.apiserver.registry import Registry
+from nodeplug.kubelet.apiserver.router import Router
+from nodeplug.kubelet.apiserver.schema import schema
+from nodeplug.kubelet.apiserver.store import Store
+from nodeplug.kubelet.apiserver.watches import Watches
+from tests.apiserver import cases
+from tests.apiserver.objects import allocated, claim, device, resource_slice
+
+fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "100")))
+PATCHES = ["merge-patch+json", "strategic-merge-patch+json", "json-patch+json", "apply-patch+yaml"]
+
+
+class Server:
+    """Holds a slice and a claim, both named `a`."""
+
+    def __init__(self, version="v1"):
+        store = Store(lambda write: None)
+        release = Release(34, (version,), Release.of(34, True, cases.ALL_GATES).gates)
+        self.router = Router(Registry(store, release), Watches(store), "token")
+        self.slices = f"/apis/resource.k8s.io/{version}/resourceslices"
+        self.claims = f"/apis/resource.k8s.io/{version}/namespaces/default/resourceclaims"
+        for path, body in (
+            (self.slices, resource_slice(device(), metadata={"name": "a"})),
+            (self.claims, claim({"name": "a"})),
+        ):
+            assert self.send("POST", path, from_v1(body, version))[0] == 201
+
+    def send(self, method, target, body=b"", media_type="application/json"):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"authorization": "Bearer token", "content-type": media_type}
+        response = self.router.respond(Request(method, target, headers, body))
+        reply = json.loads(response.body) if isinstance(response.body, bytes) else {}
+        assert all(warning.isascii() and warning.isprintable() for warning in response.warnings)
+        return response.status, reply
+
+    def survives(self, *request):
+        """The answer is success or a Status, and all that is stored can be written back as it is."""
+        status, reply = self.send(*request)
+        assert status < 300 or (reply["kind"], reply["code"]) == ("Status", status)
+        for path in (self.slices, self.claims):
+            for item in self.send("GET", path)[1]["items"]:
+                assert self.send("PUT", f"{path}/{item['metadata']['name']}", item) == (200, item)
+
+
+def varint(number):
+    number %= 2**64
+    return bytes([number]) if number < 128 else bytes([number % 128 + 128]) + varint(number >> 7)
+
+
+def message(*fields):
+    """Protobuf for (number, value) pairs."""
+    encoded = b""
+    for number, value in fields:
+        if isinstance(value, int):
+            encoded += varint(number << 3) + varint(value)
+        else:
+            data = value.encode() if isinstance(value, str) else value
+            encoded += varint(number << 3 | 2) + varint(len(data)) + data
+    return encoded
+
+
+def envelope(kind, raw):
+    return b"k8s\0" + message((1, message((1, "resource.k8s.io/v1"), (2, kind))), (2, raw))
+
+
+ATTRIBUTES = [
+    (2, message((1, "a"), (2, message((2, -1))))),
+    (2, message((1, "b"), (2, message((3, 0))))),
+]
+CAPACITY = (3, message((1, "memory"), (2, message((1, message((1, "1024Mi")))))))
+TAINT = (8, message((1, "hot"), (2, ""), (3, "NoSchedule"), (4, message((1, 86400), (2, 0)))))
+SPEC = message(
+    (1, "example.ai"),
+    (2, message((1, "pool"), (2, 0), (3, 1))),
+    (3, "node-1"),
+    (6, message((1, "foo-0"), *ATTRIBUTES, CAPACITY, TAINT, (99, "from a newer client"))),
+)
+SLICE_IN_PROTOBUF = envelope(
+    "ResourceSlice", message((1, message((1, "b"), (2, ""), (6, ""), (7, 0), (8, b""))), (2, SPEC))
+)
+
+
+def test_protobuf_is_read():
+    server = Server()
+    status, created = server.send("POST", server.slices, SLICE_IN_PROTOBUF, MEDIA_TYPE)
+    assert status == 201
+    assert created["spec"]["devices"] == [
+        device(
+            attributes={"a": {"int": -1}, "b": {"bool": False}},
+            capacity={"memory": {"value": "1Gi"}},
+            taints=[{"key": "hot", "effect": "NoSchedule", "timeAdded": "1970-01-02T00:00:00Z"}],
+        )
+    ]
+    options = envelope("DeleteOptions", message((2, message((1, "another UID")))))
+    assert server.send("DELETE", f"{server.slices}/b", options, MEDIA_TYPE)[0] == 409
+
+
+@pytest.mark.parametrize(
+    ("media_type", "body", "status"),
+    [
+        ("merge-patch+json", b'{"a":' * 100_000, 400),
+        ("merge-patch+json", b'{"a":' * 900 + b"1" + b"}" * 900, 200),
+        ("apply-patch+yaml", b"a: &a [1, 1]\nb: [*a, *a]", 400),
+        ("apply-patch+yaml", b"a: " + b"[" * 600, 400),
+        ("apply-patch+yaml", b"a: !!timestamp never", 400),
+        ("apply-patch+yaml", b"metadata: {labels: {a: b}}", 200),
+        ("json-patch+json", [{"op": "copy", "from": "", "path": f"/{i}"} for i in range(99)], 413),
+    ],
+    ids=["deep", "deep and unknown", "alias", "deep YAML", "bad tag", "YAML", "doubling"],
+)
+def test_bodies_that_would_take_long(media_type, body, status):
+    server = Server()
+    target = f"{server.slices}/a?fieldManager=m"
+    assert server.send("PATCH", target, body, f"application/{media_type}")[0] == status
+
+
+WORDS = sorted({name for fields in schema("v1beta1").values() for name in fields} | {"exactly"})
+texts = st.sampled_from([*WORDS, "", "a", "1Gi", "$patch", "delete", "9999-12-31T23:59:59-23:00"])
+texts |= st.text(max_size=8)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
+    max_leaves=6,
+)
+BODIES = [
+    body if "kind" in body else {**claim({"name": "a"}), "status": body}
+    for body, _ in cases.CASES.values()
+    if len(json.dumps(body)) < 1000
+]
+
+
+def paths(value, prefix=()):
+    yield prefix
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from paths(value[key], (*prefix, key))
+
+
+def mutated(data, body):
+    root = [json.loads(json.dumps(body))]
+    for _ in range(data.draw(st.integers(0, 2))):
+        *steps, last = data.draw(st.sampled_from(list(paths(root[0], (0,)))[::-1]))
+        parent = root
+        for step in steps:
+            parent = parent[step]
+        parent[last] = data.draw(values)
+    return root[0]
+
+
+@fuzz
+@given(st.data(), st.sampled_from(["v1", "v1beta1"]), st.sampled_from(BODIES))
+def test_damaged_objects(data, version, body):
+    server = Server(version)
+    collection = server.slices if body["kind"] == "ResourceSlice" else server.claims
+    server.survives("POST", collection, mutated(data, from_v1(body, version)))
+    body = from_v1(body, version) | {"metadata": {"name": "a"}}
+    target = f"{collection}/a{'/status' * ('status' in body)}?fieldManager=m"
+    server.survives("PUT", target, mutated(data, body))
+    for media_type in data.draw(st.lists(st.sampled_from(PATCHES), max_size=2)):
+        server.survives("PATCH", target, mutated(data, body), f"application/{media_type}")
+
+
+@fuzz
+@given(st.data(), st.sampled_from(["add", "remove", "replace", "move", "copy", "test"]), values)
+def test_damaged_json_patches(data, verb, value):
+    server = Server()
+    target = f"{server.claims}/a/status"
+    _, stored = server.send("PUT", target, claim({"name": "a"}) | {"status": allocated()})
+    pointers = st.sampled_from(["".join(f"/{step}" for step in path) for path in paths(stored)])
+    operation = {
+        "op": verb,
+        "path": data.draw(pointers),
+        "from": data.draw(pointers),
+        "value": value,
+    }
+    server.survives("PATCH", target, mutated(data, [operation]), "application/json-patch+json")
+
+
+@fuzz
+@given(st.integers(0, len(SLICE_IN_PROTOBUF)), st.integers(0, 3), st.binary(max_size=3))
+def test_damaged_protobuf(position, removed, inserted):
+    server = Server()
+    body = SLICE_IN_PROTOBUF[:position] + inserted + SLICE_IN_PROTOBUF[position + removed :]
+    server.survives("POST", server.slices, body, MEDIA_TYPE)
+    server.survives("DELETE", f"{server.slices}/a", body, MEDIA_TYPE)
+
+
+PARAMETERS = ["watch", "fieldSelector", "labelSelector", "resourceVersion", "timeoutSeconds"]
+scraps = st.text("a1/=!,() %-:&*[]{}\n'\"é", max_size=12)
+
+
+@fuzz
+@given(
+    st.sampled_from(["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD"]),
+    st.sampled_from(["", "/a", "/a/status"]) | scraps,
+    st.dictionaries(st.sampled_from([*PARAMETERS, "fieldManager"]), scraps),
+    st.binary(max_size=12) | scraps.map(str.encode) | values,
+    st.sampled_from(["json", "yaml", "cbor", *PATCHES]),
+)
+def test_arbitrary_requests(method, suffix, query, body, media_type):
+    server = Server()
+    target = f"{server.claims}{suffix}?{'&'.join(map('='.join, query.items()))}"
+    server.survives(method, target, body, f"application/{media_type}")
