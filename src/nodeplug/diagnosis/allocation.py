@@ -7,6 +7,15 @@ _RECREATE = "A rejected pod is never retried, so delete it or let its controller
 
 CAUSES = (
     Known(
+        id="admission-stuck",
+        phrases=("devicemanager.(*endpointImpl).allocate(",),
+        title="The kubelet is waiting for a device plugin's Allocate",
+        cause="This goroutine dump shows the call in flight. It has no deadline, and until it "
+        "returns no new pod starts on the node.",
+        fix="Stop the plugin, which fails one pod and frees the rest. `nodeplug doctor` on the "
+        "node names the plugin and the pod.",
+    ),
+    Known(
         id="no-healthy-devices",
         phrases=(
             "cannot allocate unhealthy devices",

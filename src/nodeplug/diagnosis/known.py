@@ -6,7 +6,8 @@ from typing import Literal
 
 # Every repeat is bounded, so that no line of a hostile log can make a search slow.
 NAME = r"[A-Za-z0-9][\w./-]{0,316}\w"
-SOCKET = r"(?<![\w./@+-])(/[\w./@+-]{1,200}\.sock(?:et)?)\b"
+_PATH = r"/[\w./@+-]{1,200}"
+SOCKET = rf"(?:at socket|dial unix) ({_PATH}\w)|(?<![\w./@+-])({_PATH}\.sock(?:et)?)\b"
 
 
 @dataclass(frozen=True, slots=True)

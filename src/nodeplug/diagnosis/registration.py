@@ -1,6 +1,6 @@
 """Messages about registering a plugin and staying connected to it."""
 
-from nodeplug.diagnosis.known import NAME, SOCKET, Known
+from nodeplug.diagnosis.known import NAME, Known
 
 _PLUGIN_PATH = r"device-plugins|plugins_registry|kubelet/plugins/"
 _PLUGIN_TALK = rf"{_PLUGIN_PATH}|(?i:device.?plugin)|DRA|ListAndWatch|RegisterPlugin"
@@ -39,11 +39,8 @@ CAUSES = (
     ),
     Known(
         id="kubernetes-too-old",
-        phrases=(
-            "none of the versions specified",
-            "None of the versions specified",
-        ),
-        context=r"DRA|RegisterPlugin",
+        phrases=("None of the versions specified",),
+        context=r"for DRA plugin",
         title="Kubernetes is too old for the driver",
         cause="Kubelets before 1.32 speak only the alpha DRA APIs, which the driver does not list.",
         fix="Upgrade the node to Kubernetes 1.32 or newer, or offer the devices through the "
@@ -152,7 +149,14 @@ CAUSES = (
     ),
 )
 
-_EXPLAINED_BY = tuple(known.id for known in CAUSES)
+_REFUSALS = (
+    "dra-gate-off",
+    "plugin-type-unknown",
+    "dra-version-mismatch",
+    "kubernetes-too-old",
+    "registered-before-serving",
+    "getinfo-failed",
+)
 
 SYMPTOMS = (
     Known(
@@ -162,7 +166,7 @@ SYMPTOMS = (
         cause="The kubelet rejected what GetInfo returned, for the reason in its message.",
         fix="Correct that, then restart the plugin: up to Kubernetes 1.35 a failed registration "
         "may be retried only when the socket is created again.",
-        follows=_EXPLAINED_BY,
+        follows=_REFUSALS,
     ),
     Known(
         id="stream-ended",
@@ -174,7 +178,7 @@ SYMPTOMS = (
         fix="If the resource stays at 0, restart the plugin. It should register again whenever "
         "the stream ends.",
         severity="warning",
-        follows=_EXPLAINED_BY,
+        follows=("device-list-too-large",),
     ),
     Known(
         id="socket-dead",
@@ -184,12 +188,11 @@ SYMPTOMS = (
             "dial failed at socket",
         ),
         context=_PLUGIN_PATH,
-        subject=SOCKET,
         title="Nothing listens on a plugin's socket",
         cause="The plugin was not running or not serving when the kubelet dialled. The kubelet "
         "keeps dialling a socket file that a stopped plugin left behind.",
         fix="Start the plugin. If it is gone for good, delete the socket file.",
         severity="warning",
-        follows=(*_EXPLAINED_BY, "registration-refused"),
+        follows=(*_REFUSALS, "registration-refused"),
     ),
 )

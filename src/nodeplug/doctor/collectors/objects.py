@@ -1,0 +1,193 @@
+"""Reduce the API server's answers to facts. Environment, arguments and annotations are left out."""
+
+import re
+from datetime import datetime
+from typing import Any
+
+from nodeplug.doctor.facts import (
+    DRA_GATE,
+    BlockedCall,
+    Claim,
+    DeviceClass,
+    Event,
+    Metrics,
+    Node,
+    Pod,
+    Slice,
+    User,
+)
+from nodeplug.kube.conversion import Object
+from nodeplug.kube.quantity import parse_quantity
+
+_BLOCKING = re.compile(r"devicemanager\.\(\*endpointImpl\)\.(allocate|getPreferredAllocation)\(")
+
+
+def node(obj: Object) -> Node:
+    info = _get(obj, "status", "nodeInfo") or {}
+    return Node(
+        info.get("kubeletVersion", ""),
+        info.get("containerRuntimeVersion", ""),
+        info.get("bootID", ""),
+        ready=_condition(obj, "Ready").get("status", "True") == "True",
+        capacity=_extended(_get(obj, "status", "capacity")),
+        allocatable=_extended(_get(obj, "status", "allocatable")),
+    )
+
+
+def pod(obj: Object) -> Pod:
+    metadata, spec, status = obj["metadata"], obj.get("spec") or {}, obj.get("status") or {}
+    containers = [*_all(spec, "initContainers"), *_all(spec, "containers")]
+    statuses = [*_all(status, "initContainerStatuses"), *_all(status, "containerStatuses")]
+    generated = {
+        claim["name"]: claim.get("resourceClaimName")
+        for claim in _all(status, "resourceClaimStatuses")
+    }
+    claims = [
+        claim.get("resourceClaimName")
+        or _get(claim, "source", "resourceClaimName")  # until Kubernetes 1.30
+        or generated.get(claim["name"])
+        for claim in _all(spec, "resourceClaims")
+    ]
+    created = _time(metadata.get("creationTimestamp"))
+    scheduled = _condition(obj, "PodScheduled")
+    return Pod(
+        _name(obj),
+        metadata.get("uid", ""),
+        scheduled=bool(spec.get("nodeName")),
+        phase=status.get("phase", "Pending"),
+        reason=status.get("reason") or scheduled.get("reason", ""),
+        message=status.get("message") or scheduled.get("message", ""),
+        created=created,
+        waiting_since=_time(scheduled.get("lastTransitionTime")) or created,
+        admitted="startTime" in status,
+        has_sandbox=_condition(obj, "PodReadyToStartContainers").get("status") == "True",
+        deleting="deletionTimestamp" in metadata,
+        has_controller=bool(metadata.get("ownerReferences")),
+        resources={name: n for each in containers for name, n in _limits(each).items()},
+        claims=[f"{metadata.get('namespace')}/{name}" for name in claims if name],
+        users=[user for each in containers if (user := _user(spec, each))],
+        unhealthy_devices=[
+            device.get("resourceID", "")
+            for each in statuses
+            for resource in _all(each, "allocatedResourcesStatus")
+            for device in _all(resource, "resources")
+            if device.get("health") == "Unhealthy"
+        ],
+        problems=[text for each in statuses if (text := _get(each, "state", "waiting", "message"))],
+    )
+
+
+def _user(spec: Object, container: Object) -> User | None:
+    context = (spec.get("securityContext") or {}) | (container.get("securityContext") or {})
+    if not (context.get("runAsUser") and (resources := _limits(container))):
+        return None
+    groups = [
+        context.get("runAsGroup"),
+        context.get("fsGroup"),
+        *_all(context, "supplementalGroups"),
+    ]
+    known = [group for group in groups if group is not None]
+    return User(container["name"], context["runAsUser"], known, list(resources))
+
+
+def events(objects: list[Object]) -> list[Event]:
+    """Oldest first."""
+    ordered = sorted(objects, key=lambda obj: obj.get("lastTimestamp") or "")
+    return [
+        Event(
+            _get(obj, "involvedObject", "uid") or "", obj.get("reason", ""), obj.get("message", "")
+        )
+        for obj in ordered
+    ]
+
+
+def resource_slice(obj: Object) -> Slice:
+    spec = obj["spec"]
+    return Slice(
+        obj["metadata"]["name"],
+        spec["driver"],
+        spec["pool"]["name"],
+        spec["pool"].get("generation", 0),
+        spec["pool"].get("resourceSliceCount", 1),
+        len(_all(spec, "devices")),
+        local=bool(spec.get("nodeName")),
+    )
+
+
+def claim(obj: Object) -> Claim:
+    results = _all(obj, "status", "allocation", "devices", "results")
+    return Claim(
+        _name(obj),
+        requests=[
+            [
+                each["deviceClassName"]
+                for each in request.get("firstAvailable") or [request["exactly"]]
+            ]
+            for request in _all(obj, "spec", "devices", "requests")
+        ],
+        drivers=sorted({result["driver"] for result in results}),
+        consumers=len(_all(obj, "status", "reservedFor")),
+    )
+
+
+def device_class(obj: Object) -> DeviceClass:
+    return DeviceClass(obj["metadata"]["name"], _get(obj, "spec", "extendedResourceName") or "")
+
+
+def metrics(text: str) -> Metrics:
+    version = re.search(r'^kubernetes_build_info\{.*git_version="([^"]+)"', text, re.MULTILINE)
+    gate = re.search(
+        rf'^kubernetes_feature_enabled\{{name="{DRA_GATE}".*\}} (\d)', text, re.MULTILINE
+    )
+    registered = re.findall(
+        r'^plugin_manager_total_plugins\{socket_path="([^"]+)",state="actual_state_of_world"',
+        text,
+        re.MULTILINE,
+    )
+    return Metrics(version[1] if version else "", gate[1] == "1" if gate else None, registered)
+
+
+def blocked_calls(goroutines: str) -> dict[str, BlockedCall]:
+    """The goroutines of a dump that wait for a device plugin, by their number."""
+    calls = {}
+    for stack in goroutines.split("\n\n"):
+        header = re.match(r"goroutine (\d+) \[[^\]]*?(?:(\d+) minutes)?[^\]\d]*\]", stack)
+        if header and (call := _BLOCKING.search(stack)):
+            method = call[1][0].upper() + call[1][1:]
+            calls[header[1]] = BlockedCall(method, int(header[2] or 0))
+    return calls
+
+
+def _extended(resources: Object | None) -> dict[str, int]:
+    return {
+        name: int(parse_quantity(amount))
+        for name, amount in (resources or {}).items()
+        if "/" in name and "kubernetes.io/" not in name
+    }
+
+
+def _limits(container: Object) -> dict[str, int]:
+    limits = _extended(_get(container, "resources", "limits"))
+    return {name: amount for name, amount in limits.items() if amount}
+
+
+def _condition(obj: Object, kind: str) -> Object:
+    return next((each for each in _all(obj, "status", "conditions") if each["type"] == kind), {})
+
+
+def _name(obj: Object) -> str:
+    return f"{obj['metadata'].get('namespace')}/{obj['metadata']['name']}"
+
+
+def _time(text: str | None) -> float:
+    return datetime.fromisoformat(text).timestamp() if text else 0
+
+
+def _get(obj: Any, *keys: str) -> Any:
+    for key in keys:
+        obj = obj.get(key) if obj else None
+    return obj
+
+
+def _all(obj: Any, *keys: str) -> list[Any]:
+    return _get(obj, *keys) or []

@@ -1,0 +1,154 @@
+"""The container runtime's CDI settings, and the specs on the node."""
+
+import asyncio
+import contextlib
+import os
+import tomllib
+from typing import Any
+
+import msgspec
+
+from nodeplug.cdi.registry import Registry
+from nodeplug.cdi.spec import VERSIONS
+from nodeplug.doctor.collectors.host import Host, Unavailable
+from nodeplug.doctor.collectors.kubelet import parse_flags
+from nodeplug.doctor.collectors.plugins import dialable
+from nodeplug.doctor.facts import CdiDirectory, Runtime, parse_version
+from nodeplug.host import layout
+from nodeplug.wire import methods
+from nodeplug.wire.client import Client
+from nodeplug.wire.errors import RpcError
+from nodeplug.wire.messages.cri_pb2 import StatusRequest
+
+_DEFAULT_DIRECTORIES = [str(directory) for directory in layout.CDI_DIRECTORIES]
+_K3S = "/run/k3s/containerd/containerd.sock"
+_USUAL_ENDPOINTS = (_K3S, "/run/containerd/containerd.sock", "/run/crio/crio.sock")
+# For each CDI version, the last release of a runtime that is known to read nothing newer.
+# Between two known releases this errs towards accepting a spec.
+_CDI_VERSIONS = {
+    "containerd": [((1, 7, 0), "0.5.0"), ((1, 7, 13), "0.6.0"), ((1, 7, 20), "0.7.0"),
+                   ((2, 0, 0), "0.8.0"), ((2, 2, 0), "1.0.0")],
+    "cri-o": [((1, 27, 999), "0.5.0"), ((1, 29, 999), "0.6.0"), ((1, 30, 999), "0.7.0"),
+              ((1, 32, 999), "0.8.0"), ((1, 34, 999), "1.0.0")],
+}  # fmt: skip
+
+
+class _Settings(msgspec.Struct):
+    """The little that is taken from containerd's configuration, which holds registry passwords."""
+
+    enabled: bool | None = msgspec.field(name="enableCDI", default=None)
+    directories: list[str] | None = msgspec.field(name="cdiSpecDirs", default=None)
+    device_ownership_from_security_context: bool = False
+
+
+async def settings(host: Host, endpoint: str, patience: float) -> Runtime:
+    """Ask the runtime, and if it does not tell, read its configuration."""
+    endpoint, files = await asyncio.to_thread(_locate, host, endpoint.removeprefix("unix://"))
+    with (
+        contextlib.suppress(OSError, RpcError, msgspec.MsgspecError),
+        dialable(host, endpoint) as path,
+    ):
+        async with Client(path) as client:
+            request = StatusRequest(verbose=True)
+            reply = await client.call(methods.RUNTIME_STATUS, request, timeout=patience)
+        told = msgspec.json.decode(reply.info.get("config", "{}"), type=_Settings)
+        if told.enabled is not None:
+            return Runtime(
+                f"the runtime at {endpoint}",
+                files[0],
+                told.enabled,
+                told.directories or _DEFAULT_DIRECTORIES,
+                told.device_ownership_from_security_context,
+            )
+    return await asyncio.to_thread(_from_files, host, files)
+
+
+def _locate(host: Host, endpoint: str) -> tuple[str, list[str]]:
+    """The runtime's socket, and its configuration files."""
+    endpoint = endpoint or next(filter(host.stat, _USUAL_ENDPOINTS), _USUAL_ENDPOINTS[1])
+    if "crio" in endpoint:
+        return endpoint, ["/etc/crio/crio.conf", *host.glob("/etc/crio/crio.conf.d/*")]
+    for pid, command in host.procfs.commands():
+        if os.path.basename(command[0]) == "containerd":
+            flags, process = parse_flags(command[1:]), host.procfs.process(pid)
+            if (files := flags.get("config") or flags.get("c")) and process and not process.nested:
+                return endpoint, files[-1:]
+    return endpoint, ["/etc/containerd/config.toml"]
+
+
+def _from_files(host: Host, files: list[str]) -> Runtime:
+    values: dict[str, Any] = {}
+    read: list[str] = []
+    pending = list(files)
+    while pending and len(read) < 100:
+        path = pending.pop(0)
+        try:
+            config = tomllib.loads(host.read(path, 1 << 20).decode("utf-8-sig"))
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError, RecursionError):
+            raise Unavailable(f"The runtime did not tell, and {path} is unreadable.") from None
+        read.append(path)
+        for table in _tables(config):
+            values |= table
+        for pattern in config["imports"] if isinstance(config.get("imports"), list) else ():
+            imported = host.glob(os.path.join(os.path.dirname(path), str(pattern)))
+            pending += [each for each in imported if each not in read]
+    if not read:
+        raise Unavailable(
+            f"The runtime did not tell its CDI settings, and {files[0]} is missing. It needs root, "
+            "and the runtime's socket under --host-root."
+        )
+    enabled, directories = values.get("enable_cdi"), values.get("cdi_spec_dirs")
+    return Runtime(
+        ", ".join(read),
+        read[0],
+        enabled if isinstance(enabled, bool) else None,
+        list(map(str, directories)) if isinstance(directories, list) else _DEFAULT_DIRECTORIES,
+        values.get("device_ownership_from_security_context") is True,
+    )
+
+
+def _tables(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The tables in which containerd 1, containerd 2 and CRI-O look for CDI settings."""
+    places = (
+        ("plugins", "io.containerd.grpc.v1.cri"),
+        ("plugins", "io.containerd.cri.v1.runtime"),
+        ("crio", "runtime"),
+    )
+    tables = (config[top].get(name) for top, name in places if isinstance(config.get(top), dict))
+    return [table for table in tables if isinstance(table, dict)]
+
+
+def specs(host: Host, runtime: Runtime | None, runtime_version: str) -> list[CdiDirectory]:
+    """The runtime's directories, then the default ones that it does not read."""
+    read = runtime.cdi_directories if runtime else _DEFAULT_DIRECTORIES
+    unread = [path for path in _DEFAULT_DIRECTORIES if not any(host.same(path, r) for r in read)]
+    if not any(host.stat(path) for path in ("/run", *read, *unread)):
+        raise Unavailable("The node's /etc and /run are not visible. Mount them under --host-root.")
+    directories = []
+    for path in (*read, *unread):
+        local = host.local(path)
+        registry = Registry.load([local], highest=_highest(runtime_version))
+        if local in registry.errors or "Permission denied" in registry.errors.values():
+            raise Unavailable(f"Cannot read the specs in {path}. It needs root.")
+        resolved = os.path.join("/", local.relative_to(host.root))
+        directories.append(
+            CdiDirectory(
+                path,
+                read_by_runtime=path in read,
+                read_only=host.procfs.is_read_only(1, resolved),
+                devices=registry.names,
+                errors={f"{path}/{file.name}": error for file, error in registry.errors.items()},
+            )
+        )
+    return directories
+
+
+def _highest(runtime_version: str) -> str:
+    name, _, number = runtime_version.partition("://")
+    if version := parse_version(number):
+        for last, highest in _CDI_VERSIONS.get(name, ()):
+            if version <= last:
+                return highest
+    return VERSIONS[-1]

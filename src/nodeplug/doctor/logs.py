@@ -1,0 +1,170 @@
+"""Explain a log: find the known messages in it, fold repeats, and tell causes from effects.
+
+No log format is parsed. Messages are found by their own words, so klog, journalctl, JSON and text
+pasted from a ticket all read alike, once their escapes are undone.
+"""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from nodeplug.diagnosis import KNOWN, Diagnosis, explain
+from nodeplug.doctor.facts import Skip
+from nodeplug.doctor.redaction import clean, redact
+from nodeplug.doctor.report import Finding, Report, count, some, worst_first
+
+_BLOCK = 1 << 16
+_WINDOW = 4096  # a longer line is read in pieces of this size,
+_OVERLAP = 1024  # which overlap by more than any one message
+_SUBJECTS = 50  # kept apart for each diagnosis; any more are counted together
+_QUOTE = 320
+
+_PHRASES = {known.id: known.phrases for known in KNOWN}
+_COLOUR = re.compile(r"(?:\x1b|\\u001[bB])\[[0-9;]{0,20}[mK]")
+_ESCAPED = re.compile(r'\\{1,16}(["/])')
+_BREAK = re.compile(r"\r|\\{1,16}n")  # a whole log may sit in one JSON string
+
+
+@dataclass
+class _Repeats:
+    diagnosis: Diagnosis
+    quote: str
+    first: int
+    last: int
+    times: int = 1
+
+
+@dataclass
+class _Tally:
+    lines: int = 0
+    seen: dict[str, dict[str, _Repeats]] = field(default_factory=dict)  # by ID, then by subject
+
+    def add(self, text: str) -> None:
+        if "\\" in text or "\x1b" in text:
+            text = _ESCAPED.sub(r"\1", _COLOUR.sub("", text))
+        for message in _BREAK.split(text):
+            if message and (diagnosis := explain(message)):
+                self._record(diagnosis, message)
+
+    def _record(self, diagnosis: Diagnosis, message: str) -> None:
+        subjects = self.seen.setdefault(diagnosis.id, {})
+        subject = diagnosis.subject
+        if subject not in subjects and len(subjects) >= _SUBJECTS:
+            subject = ""
+        if repeats := subjects.get(subject):
+            repeats.times += 1
+            repeats.last = self.lines
+        else:
+            quote = _quote(diagnosis, message)
+            subjects[subject] = _Repeats(diagnosis, quote, self.lines, self.lines)
+
+
+def read_log(stream: io.BufferedIOBase, name: str) -> Report:
+    """Read to the end in constant memory. Whatever the stream holds, the result is a report."""
+    tally, skipped = _Tally(), []
+    readable = unreadable = 0
+    try:
+        for number, piece in _pieces(_blocks(stream)):
+            tally.lines = number
+            tally.add(piece)
+            readable += len(piece)
+            unreadable += piece.count("\0") + piece.count("\ufffd")
+    except (OSError, EOFError, zlib.error) as error:
+        reason = f"Reading stopped after line {tally.lines}: {error}."
+        skipped.append(Skip("log", clean(reason)))
+    if unreadable * 10 > readable:
+        reason = "Much of this is not text. Export a journal with `journalctl -u kubelet`."
+        skipped.append(Skip("log", reason))
+    elif not readable and not skipped:
+        skipped.append(Skip("log", "The log is empty."))
+    subject = f"{clean(name)}: {count(tally.lines, 'line')}"
+    return Report(subject, [], _findings(tally), skipped)
+
+
+def _blocks(stream: io.BufferedIOBase) -> Iterator[str]:
+    head = stream.read(2)
+    if head == b"\x1f\x8b":
+        stream = gzip.GzipFile(fileobj=_Rewound(head, stream), mode="rb")
+        head = stream.read(2)
+    # PowerShell redirects to UTF-16.
+    wide = head in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    decoder = codecs.getincrementaldecoder("utf-16" if wide else "utf-8")("replace")
+    yield decoder.decode(head)
+    while data := stream.read1(_BLOCK):
+        yield decoder.decode(data)
+
+
+class _Rewound(io.BytesIO):
+    """A stream with the bytes that were read from it put back, since a pipe cannot seek."""
+
+    def __init__(self, head: bytes, rest: io.BufferedIOBase) -> None:
+        super().__init__(head)
+        self._rest = rest
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(size) or self._rest.read(size)
+
+
+def _pieces(blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """Yield lines with their numbers, and an overlong one as several pieces."""
+    number, pending = 1, ""
+    for block in blocks:
+        lines = (pending + block).split("\n")
+        for index, pending in enumerate(lines, 1):
+            while len(pending) > _WINDOW:
+                # A break within reach ends the piece cleanly, so that no message is read twice.
+                cut = max(pending.rfind(mark, 1, _WINDOW) for mark in ("\r", "\\n"))
+                yield number, pending[: cut if cut > _OVERLAP else _WINDOW]
+                pending = pending[cut if cut > _OVERLAP else _WINDOW - _OVERLAP :]
+            if index < len(lines):
+                yield number, pending
+                number += 1
+    if pending:
+        yield number, pending
+
+
+def _quote(diagnosis: Diagnosis, message: str) -> str:
+    """The message from its known words on. What comes before may be anything, secrets included."""
+    message = redact(message)
+    starts = [message.find(phrase) for phrase in _PHRASES[diagnosis.id] if phrase in message]
+    start = min(starts, default=len(message))
+    text = message[start:].strip()
+    return clean(text[:_QUOTE]) + ("..." if len(text) > _QUOTE else "")
+
+
+def _findings(tally: _Tally) -> list[Finding]:
+    everything = [repeats for subjects in tally.seen.values() for repeats in subjects.values()]
+    everything.sort(key=lambda repeats: repeats.first)
+    groups: dict[tuple[str, str], list[_Repeats]] = {}
+    for repeats in everything:
+        causes = (other for other in everything if _explains(other.diagnosis, repeats.diagnosis))
+        cause = next((other.diagnosis.id for other in causes), "")
+        groups.setdefault((repeats.diagnosis.id, cause), []).append(repeats)
+    return worst_first(_finding(group, cause) for (_, cause), group in groups.items())
+
+
+def _explains(cause: Diagnosis, effect: Diagnosis) -> bool:
+    if cause.id not in effect.follows:
+        return False
+    # A socket and a driver's name cannot be compared, so only like subjects can rule a link out.
+    one, other = cause.subject, effect.subject
+    return not (one and other and one.startswith("/") == other.startswith("/") and one != other)
+
+
+def _finding(group: list[_Repeats], cause: str) -> Finding:
+    first = group[0]
+    known = first.diagnosis
+    evidence = [f"Line {first.first}: {first.quote}"]
+    if (times := sum(repeats.times for repeats in group)) > 1:
+        evidence.append(f"Seen {times} times, last on line {max(each.last for each in group)}.")
+    if subjects := [clean(each.diagnosis.subject) for each in group if each.diagnosis.subject]:
+        evidence.append(f"About {some(subjects)}.")
+    evidence.append(known.cause)
+    if not cause:
+        return Finding(known.id, known.severity, known.title, evidence, known.fix)
+    title = f"Only a consequence of {cause}: {known.title[0].lower()}{known.title[1:]}"
+    return Finding(known.id, "info", title, evidence, f"Fix {cause} first.", inferred=True)

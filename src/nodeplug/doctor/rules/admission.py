@@ -1,0 +1,145 @@
+"""The kubelet admits one pod at a time, and waits for a device plugin without a deadline."""
+
+import re
+
+from nodeplug.diagnosis import explain
+from nodeplug.doctor.facts import DEVICE_PLUGIN, Facts, Pod, Socket
+from nodeplug.doctor.report import count, some
+from nodeplug.doctor.rules import node
+from nodeplug.doctor.rules.rule import Problem, Problems, rule
+
+_UNADMITTED_SECONDS = 5
+
+
+@rule("error", "Admission waits for a device plugin, so no new pod starts on the node.")
+def admission_stuck(facts: Facts) -> Problems:
+    queue = [p for p in node.active_pods(facts).values() if p.phase == "Pending" and not p.admitted]
+    queue.sort(key=lambda pod: pod.waiting_since)
+    # The kubelet lists the pod that it is admitting, and none of those behind it.
+    listed = [pod for pod in queue if pod.name in (facts.pod_resources or {})]
+    head = next((pod for pod in (*listed, *queue) if pod.resources), None)
+    waited = facts.time - head.waiting_since if head else 0
+    if facts.blocked_calls:
+        method = facts.blocked_calls[0].method
+        waited = max(waited, facts.blocked_calls[0].minutes * 60)
+        evidence = [f"Two goroutine dumps in a row show the kubelet waiting in one {method} call."]
+    elif facts.blocked_calls is None and waited > _UNADMITTED_SECONDS and _kubelet_is_up(facts):
+        method = "Allocate"
+        evidence = ["The kubelet is up, and yet does not admit a pod that asks for devices."]
+    else:
+        return
+    resources = _awaited(facts, head) if head else []
+    if head:
+        evidence.append(
+            f"Pod {head.name} {'is' if head in listed else 'seems to be'} at the head of the "
+            f"queue, and has waited {node.duration(waited)} for {some(resources)}."
+        )
+    if behind := [pod.name for pod in queue if pod is not head]:
+        evidence.append(f"Waiting behind it, with no event: {some(behind)}.")
+    suspects, why = _suspects(facts, resources)
+    evidence += [
+        f"{each.path} is served by {node.process_of(facts, each)}: {why}." for each in suspects
+    ]
+    culprit = node.process_of(facts, suspects[0]) if len(suspects) == 1 else ""
+    yield Problem(
+        f"No new pod can start: the device plugin{f' for {some(resources)}' if resources else ''} "
+        f"does not answer {method}",
+        evidence,
+        f"Stop {culprit if culprit and suspects[0].process else 'that plugin'}. That fails the pod "
+        f"at the head of the queue, and frees the rest. Then make {method} return promptly: in "
+        "Python, a blocking call or loop in any handler, often ListAndWatch, starves the others.",
+        inferred=not facts.blocked_calls,
+    )
+
+
+def _kubelet_is_up(facts: Facts) -> bool:
+    return bool(facts.node and facts.node.ready) and facts.kubelet_socket != "stale"
+
+
+def _awaited(facts: Facts, pod: Pod) -> list[str]:
+    given = (facts.pod_resources or {}).get(pod.name, [])
+    return [name for name in pod.resources if name not in given] or list(pod.resources)
+
+
+def _suspects(facts: Facts, resources: list[str]) -> tuple[list[Socket], str]:
+    """No call that the doctor may make tells which socket serves a resource, so it has to guess."""
+    plugins = [
+        each
+        for each in facts.sockets
+        if each.watched
+        and each.state in ("answering", "silent", "failing")
+        and (each.kind == "device-plugin" or each.type == DEVICE_PLUGIN)
+        and each.connected is not False
+    ]
+    if named := [each for each in plugins if each.name in resources]:
+        return named, "it registered that resource"
+    plugins = [each for each in plugins if not each.name]
+    if len(plugins) == 1:
+        return plugins, "it is the only device plugin"
+    wanted = _words(" ".join(resources))
+
+    def likeness(socket: Socket) -> tuple[bool, int]:
+        return socket.state == "silent", len(wanted & _words(socket.path.rpartition("/")[2]))
+
+    best = max(map(likeness, plugins), default=(False, 0))
+    why = "its name resembles the resource's" if best[1] else "nothing rules it out"
+    why = "it answers nothing at all" if best[0] else why
+    return [each for each in plugins if likeness(each) == best], f"a suspect, since {why}"
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", text.lower())) - {"com", "io", "sock"}
+
+
+def _rejected(facts: Facts) -> list[Pod]:
+    return [
+        pod
+        for pod in node.pods_here(facts)
+        if pod.phase == "Failed"
+        and pod.resources
+        and (
+            pod.reason == "UnexpectedAdmissionError"
+            or pod.reason.removeprefix("OutOf") in pod.resources
+        )
+    ]
+
+
+def _lost_in_reboot(facts: Facts, pod: Pod) -> bool:
+    known = explain(pod.message)
+    lacked_devices = pod.reason.startswith("OutOf") or (known and known.id == "no-healthy-devices")
+    return bool(lacked_devices and facts.boot_time and pod.created < facts.boot_time)
+
+
+@rule("error", "After a reboot the kubelet rejected pods, because their plugin was not yet back.")
+def rejected_after_reboot(facts: Facts) -> Problems:
+    if not (pods := [pod for pod in _rejected(facts) if _lost_in_reboot(facts, pod)]):
+        return
+    bare = [pod.name for pod in pods if not pod.has_controller]
+    yield Problem(
+        f"The kubelet rejected {count(len(pods), 'pod')} after the node rebooted",
+        [
+            f"{some(pod.name for pod in pods)}: created before the reboot "
+            f"{node.duration(facts.time - (facts.boot_time or 0))} ago, and now Failed.",
+            f"The kubelet says: {pods[0].message}",
+            "After a reboot the kubelet admits its pods at once, the plugin's own among them. So "
+            "the plugin registers too late for the others, and a rejection is final.",
+            *([f"No controller will replace {some(bare)}."] if bare else []),
+        ],
+        "Delete the failed pods, and re-create those without a controller. No device plugin can "
+        "prevent this: drain the node before a reboot, or use DRA, which retries.",
+        "error" if bare else "warning",
+        inferred=True,
+    )
+
+
+@rule("warning", "The kubelet rejected pods while it allocated their devices.")
+def pod_rejected(facts: Facts) -> Problems:
+    by_cause: dict[tuple[str, str], list[Pod]] = {}
+    for pod in _rejected(facts):
+        if not _lost_in_reboot(facts, pod):
+            known = explain(pod.message)
+            title = known.title if known else "A pod was rejected at admission"
+            fix = known.fix if known else "Correct what the message names, and re-create the pod."
+            by_cause.setdefault((title, fix), []).append(pod)
+    for (title, fix), pods in by_cause.items():
+        yield Problem(title, [f"{pod.name}: {pod.message}" for pod in pods], fix)

@@ -1,0 +1,139 @@
+"""CDI: whether the runtime reads the specs, and finds in them what pods were promised."""
+
+from nodeplug.doctor.facts import Facts, Holding, parse_version
+from nodeplug.doctor.report import some
+from nodeplug.doctor.rules import node
+from nodeplug.doctor.rules.rule import Problem, Problems, rule
+
+
+def _holdings(facts: Facts) -> list[Holding]:
+    """Those with CDI devices, and with a live pod. Only device plugins' records outlive theirs."""
+    holdings = facts.checkpoints.holdings if facts.checkpoints else []
+    active = node.active_pods(facts)
+    return [
+        each
+        for each in holdings
+        if each.cdi_devices and (each.claim if facts.pods is None else each.pod_uid in active)
+    ]
+
+
+def _holder(facts: Facts, holding: Holding) -> str:
+    names = (pod.name for pod in facts.pods or () if pod.uid == holding.pod_uid)
+    return f"pod {next(names, holding.pod_uid)}"
+
+
+def _why_off(facts: Facts) -> str:
+    """Empty if CDI is on, or may be."""
+    runtime, version = facts.runtime, facts.node.runtime_version if facts.node else ""
+    number = parse_version(version) if version.startswith("containerd:") else None
+    if number and number < (1, 7, 0):
+        return f"The runtime is {version}, which has no CDI."
+    if runtime and runtime.cdi_enabled is False:
+        return f"enable_cdi is false, according to {runtime.source}."
+    if runtime and runtime.cdi_enabled is None and number and number < (2, 0, 0):
+        return f"{runtime.source} does not set enable_cdi, which is off by default in {version}."
+    return ""
+
+
+@rule("error", "CDI is off in the runtime, so pods start without their devices.")
+def cdi_off(facts: Facts) -> Problems:
+    if not (why := _why_off(facts)):
+        return
+    holdings = facts.checkpoints.holdings if facts.checkpoints else []
+    users = [each.owner for each in holdings if each.cdi_devices]
+    users += [driver.name for driver in node.drivers(facts)]
+    specs = [each.path for each in facts.cdi or () if each.devices]
+    if not (users or specs):
+        return
+    evidence = [why, "The runtime ignores CDI devices without a word, and starts the container."]
+    if users:
+        evidence.append(f"Relying on CDI: {some(users)}.")
+    if pods := [_holder(facts, each) for each in _holdings(facts)]:
+        evidence.append(f"Without their devices: {some(pods)}.")
+    if specs:
+        evidence.append(f"There are CDI specs in {some(specs)}.")
+    file = facts.runtime.config_file if facts.runtime else "containerd's configuration"
+    yield Problem(
+        "CDI is off in the container runtime, so pods start without their devices",
+        evidence,
+        f'Set `enable_cdi = true` under [plugins."io.containerd.grpc.v1.cri"] in {file}, restart '
+        "containerd, and re-create those pods. CDI needs containerd 1.7.2, and is on by default "
+        "from 2.0.",
+        "error" if users else "warning",
+    )
+
+
+@rule("error", "CDI specs lie in a directory that the runtime does not read.")
+def cdi_directory_not_read(facts: Facts) -> Problems:
+    read = [each for each in facts.cdi or () if each.read_by_runtime]
+    known = {name for each in read for name in each.devices}
+    needed = {name for each in _holdings(facts) for name in each.cdi_devices}
+    for directory in facts.cdi or ():
+        if lost := [name for name in directory.devices if name not in known]:
+            source = facts.runtime.source if facts.runtime else "its settings"
+            yield Problem(
+                f"The runtime does not read the CDI specs in {directory.path}",
+                [
+                    f"Only that directory defines {some(lost)}.",
+                    f"The runtime reads {some(each.path for each in read)}, according to {source}.",
+                ],
+                f"Add {directory.path} to the runtime's cdi_spec_dirs, or have the driver write to "
+                "a directory that is listed there. For nodeplug, pass --cdi-directory.",
+                "warning" if needed.isdisjoint(lost) else "error",
+            )
+
+
+@rule("warning", "The directory for generated CDI specs is read-only.")
+def cdi_directory_read_only(facts: Facts) -> Problems:
+    read = [each for each in facts.cdi or () if each.read_by_runtime]
+    # Generated specs go to the last one. Fixed ones, in /etc, may well be read-only.
+    if read and read[-1].read_only:
+        writable = [each.path for each in read if not each.read_only]
+        yield Problem(
+            f"Drivers cannot write CDI specs to {read[-1].path}",
+            [f"{read[-1].path} is on a read-only file system."],
+            f"Have drivers write to {writable[-1]} instead."
+            if writable
+            else "Add a writable directory, such as /run/cdi, to the runtime's cdi_spec_dirs, and "
+            "have drivers write there.",
+            "warning" if node.drivers(facts) or not writable else "info",
+        )
+
+
+@rule("warning", "The runtime rejects a CDI spec.")
+def cdi_spec_invalid(facts: Facts) -> Problems:
+    read = [each for each in facts.cdi or () if each.read_by_runtime]
+    if errors := [f"{path}: {error}" for each in read for path, error in each.errors.items()]:
+        yield Problem(
+            "The runtime rejects CDI specs, with every device in them",
+            errors,
+            "Correct the file, or have its driver write it again. Declare the lowest cdiVersion "
+            "that fits, and define each device in one file only.",
+        )
+
+
+@rule("error", "No valid CDI spec defines a device that a pod was given.")
+def cdi_spec_missing(facts: Facts) -> Problems:
+    if facts.cdi is None or _why_off(facts):
+        return
+    defined = {name for each in facts.cdi for name in each.devices}
+    missing = [
+        f"{each.owner} gave {_holder(facts, each)} the undefined {some(names)}."
+        for each in _holdings(facts)
+        if (names := [name for name in each.cdi_devices if name not in defined])
+    ]
+    if missing:
+        read = [each for each in facts.cdi if each.read_by_runtime]
+        rejected = [path for each in read for path in each.errors]
+        yield Problem(
+            "Containers cannot start, or restart, because their CDI spec is missing",
+            [
+                f"The runtime reads {some(each.path for each in read)}.",
+                f"It rejects {some(rejected)}."
+                if rejected
+                else "A reboot empties /var/run/cdi, and some drivers do not write a spec twice.",
+                *missing,
+            ],
+            "Have the driver write a valid spec there at every prepare, even a repeated one. Then "
+            "re-create the pod.",
+        )

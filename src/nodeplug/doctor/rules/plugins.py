@@ -1,0 +1,184 @@
+"""Plugins as their sockets show them."""
+
+from nodeplug.diagnosis import explain
+from nodeplug.doctor.facts import DEVICE_PLUGIN, DRA_PLUGIN, Facts, Socket
+from nodeplug.doctor.report import count
+from nodeplug.doctor.rules import node
+from nodeplug.doctor.rules.rule import Problem, Problems, rule
+from nodeplug.doctor.rules.versions import speaks_with
+from nodeplug.host.layout import REGISTRY
+
+_PROCESS_STATES = {
+    "T": "It is stopped by a signal; `kill -CONT` resumes it.",
+    "t": "It is stopped by a debugger.",
+    "D": "It is blocked in the kernel, often by a device or its driver.",
+}
+
+
+def _label(socket: Socket) -> str:
+    return socket.name or socket.path.rpartition("/")[2]
+
+
+def _call(socket: Socket) -> str:
+    return "GetInfo" if socket.kind == "registration" else "GetDevicePluginOptions"
+
+
+@rule("error", "A plugin accepts connections and does not answer.")
+def plugin_frozen(facts: Facts) -> Problems:
+    for socket in facts.sockets:
+        if socket.state != "silent" or not socket.watched:
+            continue
+        state = _PROCESS_STATES.get(socket.process.state) if socket.process else None
+        yield Problem(
+            f"The plugin at {_label(socket)} accepts connections but does not answer",
+            [
+                f"{_call(socket)} on {socket.path} timed out.",
+                f"The listener is {node.process_of(facts, socket)}. {state or ''}".strip(),
+                "The kubelet does not notice. One pod that asks for this plugin's devices stops "
+                "every new pod on the node."
+                if socket.kind == "device-plugin"
+                else "The kubelet does not notice, so pods that need this plugin will not start.",
+            ],
+            "Restart the plugin, and give it a liveness probe that makes a real call. In Python, "
+            "look for a blocking call or a loop without await in a handler, often ListAndWatch.",
+        )
+
+
+@rule("error", "A plugin listens in a directory that the kubelet does not use.")
+def socket_not_watched(facts: Facts) -> Problems:
+    registry = f"{facts.kubelet_root}/{REGISTRY}"
+    served = {
+        (each.kind, _label(each))
+        for each in facts.sockets
+        if each.watched and each.state != "stale"
+    }
+    for socket in facts.sockets:
+        if socket.watched or socket.state in ("stale", "denied"):
+            continue
+        if (socket.kind, _label(socket)) in served:  # it listens in both, to be safe
+            continue
+        if socket.kind == "registration":
+            fact = f"The kubelet's root is {facts.kubelet_root}, so it watches only {registry}."
+            fix = (
+                f"Have the plugin create its sockets under {facts.kubelet_root}, and mount that at "
+                "the same path in its container. For nodeplug, pass --kubelet-root."
+            )
+        else:
+            fact = f"Device plugins belong in {facts.plugin_directory}, whatever --root-dir says."
+            fix = f"Mount the host's {facts.plugin_directory} as the plugin's directory."
+        yield Problem(
+            f"The kubelet cannot see {_label(socket)}: its socket is in the wrong directory",
+            [f"{socket.path} is served by {node.process_of(facts, socket)}.", fact],
+            fix,
+            inferred=facts.kubelet is None,
+        )
+
+
+@rule("error", "The service socket that GetInfo names is missing on the host, or dead.")
+def endpoint_unreachable(facts: Facts) -> Problems:
+    for socket in facts.sockets:
+        if not socket.watched or socket.endpoint_state not in ("missing", "stale"):
+            continue
+        evidence = [f"{socket.path} names {socket.endpoint} as its service socket."]
+        process = node.process_of(facts, socket)
+        if socket.endpoint_state == "stale":
+            yield Problem(
+                f"Nothing listens on the service socket of {socket.name}",
+                [*evidence, f"It refuses connections, though {process} still answers GetInfo."],
+                "Restart the plugin. It should exit when one of its servers fails.",
+            )
+            continue
+        inside = socket.endpoint_in_container
+        yield Problem(
+            f"The service socket of {socket.name} "
+            + ("exists only inside its container" if inside else "does not exist on the host"),
+            [
+                *evidence,
+                "The kubelet dials that path on the host, where there is no such socket.",
+                *([f"It does exist for {process}."] if inside else []),
+            ],
+            f"Put the socket under {facts.kubelet_root}/plugins, mount that directory at the same "
+            "path in the container, and return the full path from GetInfo.",
+        )
+
+
+@rule("error", "A plugin serves, and the kubelet has not registered it.")
+def plugin_not_registered(facts: Facts) -> Problems:
+    if facts.kubelet_socket == "stale":
+        return
+    for socket in facts.sockets:
+        settled = socket.watched and socket.age > node.STARTING_SECONDS
+        if not settled or socket.state not in ("answering", "failing"):
+            continue
+        registered = node.is_registered(facts, socket)
+        refused = socket.kind == "registration" and socket.type not in (
+            DRA_PLUGIN,
+            DEVICE_PLUGIN,
+            "CSIPlugin",
+        )
+        if registered or (registered is None and not refused) or _has_known_cause(facts, socket):
+            continue
+        evidence, fix = _why_unregistered(socket)
+        yield Problem(
+            f"{_label(socket)} is serving, but is not registered with the kubelet",
+            [f"{socket.path} is served by {node.process_of(facts, socket)}.", evidence],
+            fix,
+            "warning" if _has_registered_twin(facts, socket) else "error",
+            inferred=socket.kind == "device-plugin",
+        )
+
+
+def _has_known_cause(facts: Facts, socket: Socket) -> bool:
+    if socket.endpoint_state in ("missing", "stale"):
+        return True
+    minor = node.minor(facts)
+    mismatch = minor is not None and not speaks_with(socket, minor)
+    return socket.type == DRA_PLUGIN and (node.dra_gate(facts) is False or mismatch)
+
+
+def _has_registered_twin(facts: Facts, socket: Socket) -> bool:
+    """During a rolling update, a second instance may wait for the first to leave."""
+    return socket.process is not None and any(
+        other.process
+        and other.process.pid != socket.process.pid
+        and other.process.program == socket.process.program
+        and (other.kind, other.name) == (socket.kind, socket.name)
+        and node.is_registered(facts, other)
+        for other in facts.sockets
+    )
+
+
+def _why_unregistered(socket: Socket) -> tuple[str, str]:
+    see_log = "`journalctl -u kubelet | nodeplug doctor --log -` explains a refusal."
+    if socket.state == "failing":
+        known = explain(f"{socket.path}: {socket.error}")
+        return (
+            f"{_call(socket)} fails: {socket.error}",
+            known.fix if known else f"Implement {_call(socket)}, or move this socket elsewhere.",
+        )
+    if socket.kind == "device-plugin":
+        return (
+            "The kubelet holds no connection to it, and never dials a device plugin unasked.",
+            "Restart the plugin. It must call Register after every kubelet restart, and whenever "
+            f"its ListAndWatch stream ends. {see_log}",
+        )
+    if socket.type not in (DRA_PLUGIN, DEVICE_PLUGIN, "CSIPlugin"):
+        return (
+            f"The kubelet has no handler for its type, {socket.type!r}.",
+            "Return exactly DRAPlugin, DevicePlugin or CSIPlugin as the type.",
+        )
+    return (
+        "It answers GetInfo, and the kubelet does not count it among its plugins.",
+        f"Restart the plugin, since a failed registration may not be retried. {see_log}",
+    )
+
+
+@rule("warning", "A socket file has no listener.")
+def socket_stale(facts: Facts) -> Problems:
+    if stale := [each for each in facts.sockets if each.state == "stale" and each.watched]:
+        yield Problem(
+            f"{count(len(stale), 'plugin socket')} without a listener",
+            [f"{each.path} refuses connections: its plugin died or was killed." for each in stale],
+            "Start the plugin again. If it has gone for good, delete the file. On Kubernetes 1.32 "
+            "do that before a DRA driver starts, or the live driver is deregistered too.",
+        )

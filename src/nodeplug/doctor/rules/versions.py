@@ -1,0 +1,223 @@
+"""The kubelet and the API server themselves: gates, versions and known bugs."""
+
+import re
+
+from nodeplug.doctor.facts import DRA_GATE, Facts, Kubelet, Socket
+from nodeplug.doctor.report import some
+from nodeplug.doctor.rules import node
+from nodeplug.doctor.rules.rule import Problem, Problems, rule
+from nodeplug.host.layout import KUBELET_SOCKET
+
+_ISSUES = "https://github.com/kubernetes/kubernetes/issues"
+
+
+@rule("error", "Nothing listens on the kubelet's own socket.")
+def kubelet_down(facts: Facts) -> Problems:
+    if facts.kubelet_socket == "stale":
+        yield Problem(
+            "The kubelet is not serving",
+            [f"{facts.plugin_directory}/{KUBELET_SOCKET} exists, and refuses connections."],
+            "Start the kubelet. If it keeps exiting, run "
+            "`journalctl -u kubelet | nodeplug doctor --log -`.",
+        )
+
+
+@rule("error", "DRA is off in the running kubelet, though a driver, a pod or a file expects it.")
+def dra_gate_off(facts: Facts) -> Problems:
+    if node.dra_gate(facts) is not False:
+        return
+    kubelet = facts.kubelet
+    drivers = [driver.name for driver in node.drivers(facts)]
+    drivers += [each.driver for each in facts.slices or () if each.local]
+    pods = [pod.name for pod in node.pods_here(facts) if pod.claims]
+    ignored = _ignored_settings(kubelet) if kubelet else []
+    if not (drivers or pods or ignored):
+        return
+    reported = facts.metrics is not None and facts.metrics.dra_gate is not None
+    evidence = [f"The kubelet's metrics report {DRA_GATE} as off."] if reported else []
+    if kubelet and kubelet.gate_settings is not None:
+        evidence.append(_what_it_reads(kubelet, facts.kubelet_version))
+    evidence += ignored
+    if drivers:
+        evidence.append(f"The kubelet refuses every DRA driver: {some(drivers)}.")
+    if pods:
+        evidence.append(f"Pods start without their claims being prepared: {some(pods)}.")
+    yield Problem(
+        f"The {DRA_GATE} gate is off in the running kubelet",
+        evidence,
+        _gate_fix(kubelet),
+        "error" if drivers or pods else "warning",
+        inferred=not reported,
+    )
+
+
+def _what_it_reads(kubelet: Kubelet, version: str) -> str:
+    files = [*filter(None, [kubelet.config_file]), *kubelet.drop_ins]
+    reads = f"The kubelet (process {kubelet.pid}) reads {some([*files, 'its command line'])}"
+    if not kubelet.gate_settings:
+        return f"{reads}. None of them sets the gate, which is off by default in {version}."
+    last = kubelet.gate_settings[-1]
+    return f"{reads}. The last word has {last.source}, which says {str(last.value).lower()}."
+
+
+def _ignored_settings(kubelet: Kubelet) -> list[str]:
+    lines = []
+    settings = kubelet.gate_settings or []
+    for setting in settings:
+        if setting.value and setting is not settings[-1]:
+            lines.append(f"{setting.source} switches it on in vain: {settings[-1].source} wins.")
+        elif setting.value and setting.changed_since_start:
+            lines.append(f"{setting.source} switches it on, but changed after the kubelet started.")
+    for path in kubelet.gate_elsewhere:
+        if path in (kubelet.config_file, *kubelet.drop_ins):
+            why = "the kubelet looks only under the top-level key featureGates"
+        elif "/manifests/" in path:
+            why = "that is for another component, and each has gates of its own"
+        else:
+            why = "the running kubelet did not take its settings from that file"
+        lines.append(f"{path} switches it on in vain: {why}.")
+    return lines
+
+
+def _gate_fix(kubelet: Kubelet | None) -> str:
+    flag = f"--feature-gates={DRA_GATE}=true"
+    entry = f"`{DRA_GATE}: true` under featureGates"
+    if not kubelet:
+        return f"Set {entry} in the file that the kubelet's --config flag names, and restart it."
+    if "k3s" in "".join(kubelet.command[:1]):
+        return f"Start k3s with --kubelet-arg={flag.removeprefix('--')}."
+    last = kubelet.gate_settings[-1] if kubelet.gate_settings else None
+    if last and last.value and last.changed_since_start:
+        return f"Restart the kubelet, so that it reads {last.source} again."
+    source = last.source if last else kubelet.config_file
+    if not source or source.startswith("--"):
+        return f"Put {flag} on the kubelet's command line, and restart the kubelet."
+    return f"Set {entry} in {source}, and restart the kubelet."
+
+
+def speaks_with(driver: Socket, minor: int) -> bool:
+    """Whether a kubelet of this minor version can call the driver."""
+    numbered = any(re.match(r"v?1\.\d", version) for version in driver.versions)
+    if minor < 32:
+        return numbered and minor >= 26
+    if minor < 34:  # these fall back on the last alpha API without asking
+        return bool(driver.versions) and (
+            numbered
+            or not {"v1beta1.DRAPlugin", "v1alpha3.NodeService"}.isdisjoint(driver.versions)
+        )
+    return not {"v1.DRAPlugin", "v1beta1.DRAPlugin"}.isdisjoint(driver.versions)
+
+
+@rule("error", "Kubernetes is too old for a DRA driver, or the driver for Kubernetes.")
+def dra_version_mismatch(facts: Facts) -> Problems:
+    if (minor := node.minor(facts)) is None:
+        return
+    for driver in node.drivers(facts):
+        if speaks_with(driver, minor):
+            continue
+        needs = next((n for n in range(minor, 35) if speaks_with(driver, n)), None)
+        yield Problem(
+            f"Kubernetes is too old for the DRA driver {driver.name}"
+            if needs
+            else f"The DRA driver {driver.name} speaks no API that this kubelet calls",
+            [
+                f"The driver supports {some(driver.versions)}.",
+                f"The kubelet is {facts.kubelet_version}.",
+            ],
+            f"Upgrade to Kubernetes 1.{needs} or newer, or use a driver made for 1.{minor}."
+            if needs
+            else "Upgrade the driver to one that serves v1.DRAPlugin and v1beta1.DRAPlugin.",
+        )
+
+
+@rule("error", "A DRA driver runs, and the API server does not serve resource.k8s.io.")
+def dra_api_not_served(facts: Facts) -> Problems:
+    drivers, served = node.drivers(facts), facts.dra_versions
+    if served is None or not drivers:
+        return
+    minor = node.minor(facts) or 34
+    needed = "v1" if minor >= 34 else "v1beta1" if minor >= 32 else ""
+    if needed in served or (served and not needed):
+        return
+    api = needed or ("v1alpha3" if minor == 31 else "v1alpha2")
+    yield Problem(
+        f"The API server does not serve resource.k8s.io/{api}",
+        [
+            f"Versions of resource.k8s.io that it serves: {some(served)}.",
+            f"DRA drivers on this node: {some(driver.name for driver in drivers)}.",
+        ],
+        f"Start kube-apiserver with --runtime-config=resource.k8s.io/{api}=true and "
+        f"--feature-gates={DRA_GATE}=true. The scheduler and the controller manager need that "
+        "gate too.",
+    )
+
+
+@rule("error", "Kubelets 1.34.0 and 1.34.1 lose a DRA driver after 30 idle minutes.")
+def kubelet_idle_deadlock(facts: Facts) -> Problems:
+    drivers = node.drivers(facts)
+    if node.version(facts) not in ((1, 34, 0), (1, 34, 1)) or not drivers:
+        return
+    stuck = [
+        pod.name
+        for pod in node.pods_here(facts)
+        if pod.claims
+        and (pod.deleting or (pod.phase == "Pending" and not pod.has_sandbox))
+        and facts.time - pod.waiting_since > node.STUCK_SECONDS
+    ]
+    evidence = [
+        f"The kubelet is {facts.kubelet_version}, which deadlocks once its connection to a driver "
+        f"has been idle for 30 minutes ({_ISSUES}/133920).",
+        f"These drivers answer, so the fault is not theirs: {some(d.name for d in drivers)}.",
+    ]
+    yield Problem(
+        f"A kubelet bug {'holds up' if stuck else 'will hold up'} pods that use DRA",
+        evidence + ([f"Stuck starting or stopping: {some(stuck)}."] if stuck else []),
+        "Restart the kubelet to free the pods, and upgrade it to 1.34.2 or newer.",
+        "error" if stuck else "warning",
+        inferred=bool(stuck),
+    )
+
+
+@rule("error", "Kubelets before 1.34.4, and 1.35.0, skip a pod's claims after a shared one.")
+def kubelet_skips_claims(facts: Facts) -> Problems:
+    version = node.version(facts) or (0, 0, 0)
+    if not ((1, 34, 0) <= version < (1, 34, 4) or version == (1, 35, 0)):
+        return
+    shared = {claim.name for claim in facts.claims or () if claim.consumers > 1}
+    pods = [pod for pod in node.active_pods(facts).values() if len(pod.claims) > 1]
+    hit = [p.name for p in pods if p.phase == "Pending" and not shared.isdisjoint(p.claims[:-1])]
+    if pods:
+        yield Problem(
+            f"A kubelet bug {'holds up' if hit else 'can hold up'} pods with several claims",
+            [
+                f"The kubelet is {facts.kubelet_version}, which skips a pod's later claims when an "
+                f"earlier one is already prepared ({_ISSUES}/135901).",
+                f"Waiting, with a shared claim before another: {some(hit)}."
+                if hit
+                else f"Pods with several claims: {some(pod.name for pod in pods)}.",
+            ],
+            "Upgrade the kubelet to 1.34.4, 1.35.1 or newer. Until then, list a shared claim last "
+            "in the pod's resourceClaims.",
+            "error" if hit else "info",
+            inferred=bool(hit),
+        )
+
+
+@rule("error", "A checkpoint of the kubelet or of a driver cannot be read.")
+def checkpoint_corrupt(facts: Facts) -> Problems:
+    for path, fault in facts.checkpoints.damaged.items() if facts.checkpoints else ():
+        if path.startswith(f"{facts.plugin_directory}/"):
+            effect = "The kubelet ignores it, and so forgets which devices running pods hold."
+            fix = "Drain the node before the kubelet restarts. The next allocation rewrites it."
+        elif "/plugins/" in path.removeprefix(facts.kubelet_root):
+            effect = "Many drivers refuse to start on a checkpoint that they cannot read."
+            fix = "Drain the node, move the file aside, and restart the driver."
+        else:
+            effect = "The kubelet does not start while this file is damaged."
+            fix = "Drain the node, move the file aside, and restart the kubelet."
+        yield Problem(
+            f"The checkpoint {path} is damaged",
+            [f"{fault}.", effect],
+            fix,
+            "error" if path.endswith("dra_manager_state") else "warning",
+        )

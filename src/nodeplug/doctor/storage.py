@@ -1,0 +1,60 @@
+"""The file that `--save` writes and `--from` reads."""
+
+import json
+from pathlib import Path
+
+import msgspec
+
+from nodeplug.doctor.facts import Facts
+from nodeplug.doctor.redaction import clean, cleaned
+from nodeplug.host.files import write_atomically
+from nodeplug.model.errors import ConfigError
+
+KIND = "nodeplug-doctor-facts"
+VERSION = 1  # goes up only for a change that older readers would misread
+LARGEST = 16 << 20
+
+_FIX = "pass a file that `nodeplug doctor --save` wrote; logs go to --log"
+
+
+def save(facts: Facts, path: Path) -> None:
+    document = {"kind": KIND, "version": VERSION, "facts": facts}
+    data = msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"
+    try:
+        if path.is_symlink() or (path.exists() and not path.is_file()):
+            path.write_bytes(data)  # a rename would replace /dev/stdout itself
+        else:
+            write_atomically(path, data)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot write {path}: {error.strerror}", "give --save a file in a writable directory"
+        ) from None
+
+
+def load(path: Path) -> Facts:
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}", _FIX) from None
+    return decode(data, str(path))
+
+
+def decode(data: bytes, name: str) -> Facts:
+    if len(data) > LARGEST:
+        raise ConfigError(f"{name} is larger than {LARGEST >> 20} MiB", _FIX)
+    try:
+        document = json.loads(data)  # unlike msgspec, it knows byte order marks and UTF-16
+    except (ValueError, RecursionError):
+        raise ConfigError(f"{name} is not JSON, or is cut short", _FIX) from None
+    if not isinstance(document, dict) or document.get("kind") != KIND:
+        raise ConfigError(f"{name} does not hold a node's facts", _FIX)
+    if (version := document.get("version")) != VERSION:
+        raise ConfigError(
+            f"{name} has format version {clean(str(version))}, and this nodeplug reads {VERSION}",
+            "read it with the nodeplug that saved it, or a newer one",
+        )
+    try:
+        return cleaned(msgspec.convert(document.get("facts"), Facts))
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ConfigError(f"{name} is damaged: {clean(str(error))}", _FIX) from None

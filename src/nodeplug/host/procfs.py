@@ -1,0 +1,127 @@
+"""Processes, sockets and mounts, read from a proc file system that may be mounted anywhere."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+_LIMIT = 32 << 20
+_CONNECTED = "03"
+_POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    command: list[str]
+    state: str  # as in ps: R, S, D, T, Z
+    uid: int
+    nested: bool  # in a PID namespace below that of this file system
+    pod_uid: str
+    started: float | None
+
+
+class Procfs:
+    """What cannot be read counts as absent, since a process may end at any moment."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+
+    def commands(self) -> Iterator[tuple[int, list[str]]]:
+        """Each process's ID and command line, lowest ID first, without kernel threads."""
+        try:
+            names = os.listdir(self.directory)
+        except OSError:
+            return
+        for pid in sorted(int(name) for name in names if name.isdecimal()):
+            if command := self._command(pid):
+                yield pid, command
+
+    def process(self, pid: int) -> Process | None:
+        if not (command := self._command(pid)):
+            return None
+        status = self._read(f"{pid}/status")
+        pod = _POD.search(self._read(f"{pid}/cgroup"))
+        return Process(
+            pid,
+            command,
+            state=_first(r"^State:\s+(\w)", status),
+            uid=int(_first(r"^Uid:\s+(\d{1,10})", status) or 0),
+            nested=bool(_first(r"^NSpid:\s+\d+[ \t]+(\d)", status)),
+            pod_uid=pod[1].replace("_", "-") if pod else "",
+            started=self._start_time(pid),
+        )
+
+    def root(self, pid: int) -> Path | None:
+        """The file system as that process sees it, if we may look."""
+        root = self.directory / str(pid) / "root"
+        return root if os.path.isdir(root) else None
+
+    def working_directory(self, pid: int) -> str:
+        return self._link(f"{pid}/cwd") or "/"
+
+    def shares_our_pids(self) -> bool:
+        """Whether a PID that the kernel tells this process names the same process here."""
+        return self._link("self") == str(os.getpid())
+
+    def boot_time(self) -> float | None:
+        seconds = _first(r"^btime (\d{1,12})", self._read("stat"))
+        return float(seconds) if seconds else None
+
+    def kernel_value(self, name: str) -> str:
+        return self._read(f"sys/kernel/{name}").strip()
+
+    def unix_connections(self, pid: int) -> Counter[str] | None:
+        """Open connections from that process's network namespace, by the listener's address."""
+        if not (table := self._read(f"{pid}/net/unix")):
+            return None
+        # The accepting end carries the address, yet belongs to the namespace of the dialling one.
+        rows = (line.split(None, 7) for line in table.splitlines())
+        return Counter(row[7] for row in rows if len(row) == 8 and row[5] == _CONNECTED)
+
+    def unix_addresses(self, pid: int) -> set[str]:
+        """Every address that is bound in that process's network namespace."""
+        rows = (line.split(None, 7) for line in self._read(f"{pid}/net/unix").splitlines()[1:])
+        return {row[7] for row in rows if len(row) == 8}
+
+    def is_read_only(self, pid: int, path: str) -> bool:
+        """Whether `path` lies on a mount that is read-only for that process."""
+        longest, read_only = -1, False
+        for line in self._read(f"{pid}/mountinfo").splitlines():
+            if len(fields := line.split()) > 5:
+                point = fields[4].replace("\\040", " ").rstrip("/")
+                if f"{path}/".startswith(f"{point}/") and len(point) >= longest:
+                    longest, read_only = len(point), "ro" in fields[5].split(",")
+        return read_only
+
+    def _start_time(self, pid: int) -> float | None:
+        fields = self._read(f"{pid}/stat").rpartition(")")[2].split()  # the name may hold anything
+        ticks = _first(r"^(\d{1,18})$", fields[19]) if len(fields) > 19 else ""
+        if not ticks or (boot := self.boot_time()) is None:
+            return None
+        return boot + int(ticks) / os.sysconf("SC_CLK_TCK")
+
+    def _command(self, pid: int) -> list[str]:
+        text = self._read(f"{pid}/cmdline").rstrip("\0")
+        # A program that sets its own title leaves one string with spaces.
+        return text.split("\0") if "\0" in text else text.split()
+
+    def _link(self, name: str) -> str:
+        try:
+            return os.readlink(self.directory / name)
+        except OSError:
+            return ""
+
+    def _read(self, name: str) -> str:
+        try:
+            with open(self.directory / name, "rb") as file:
+                return os.fsdecode(file.read(_LIMIT))
+        except OSError:
+            return ""
+
+
+def _first(pattern: str, text: str) -> str:
+    found = re.search(pattern, text, re.MULTILINE)
+    return found[1] if found else ""
