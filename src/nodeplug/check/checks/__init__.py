@@ -1,0 +1,1 @@
+"""The checks, by subject. Their IDs are public and never change."""

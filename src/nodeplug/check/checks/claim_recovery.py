@@ -1,0 +1,97 @@
+"""Prepared claims when the driver or the node goes down."""
+
+import os
+
+from nodeplug.check.definition import driver_check
+from nodeplug.check.plugins import Driver, cdi_names
+from nodeplug.check.verdicts import Problem, count
+
+_NEEDS = (
+    "dra.prepare",
+    "dra.unprepare",
+    "dra.cdi-names",
+    "dra.prepare-idempotent",
+    "restart.after-crash",
+)
+
+
+async def _relaunch(driver: Driver, event: str) -> None:
+    bench = driver.bench
+    await bench.relaunch(event)
+    if not await bench.while_running(bench.serving, bench.limits.recover):
+        raise Problem(f"started again after {event}, it registered but does not serve")
+
+
+@driver_check(
+    "dra.after-crash",
+    "A claim survives a crash of the driver",
+    severity="fail",
+    expected="After SIGKILL the claim's CDI names still resolve, and the new instance prepares and "
+    "unprepares it.",
+    why="Pods outlive the driver. The kubelet does not prepare again when a container restarts, "
+    "and it sends the unprepare to whichever instance runs by then.",
+    fix="Keep each claim's state on disk under plugins/<driver>/, and keep its spec at start.",
+    needs=_NEEDS,
+)
+async def after_crash(driver: Driver) -> str:
+    claim = await driver.claim()
+    names = cdi_names(await driver.prepare(claim))
+    await _relaunch(driver, "SIGKILL")
+    driver.resolve(names)
+    driver.resolve(cdi_names(await driver.prepare(claim, "prepare after the crash")))
+    await driver.unprepare(claim, "unprepare after the crash")
+    return "prepared again and unprepared"
+
+
+@driver_check(
+    "dra.after-reboot",
+    "A claim is prepared afresh after a reboot",
+    severity="fail",
+    expected="With /var/run/cdi emptied and a new boot ID, a repeated prepare returns names that "
+    "resolve.",
+    why="The driver's checkpoint survives a reboot and its CDI specs do not. If it answers from "
+    "the checkpoint, the pod is stuck in CreateContainerError.",
+    fix="Make sure that the spec exists in every prepare, and set the hardware up again when the "
+    "boot ID has changed.",
+    needs=_NEEDS,
+)
+async def after_reboot(driver: Driver) -> str:
+    bench = driver.bench
+    claim = await driver.claim()
+    before = cdi_names(await driver.prepare(claim))
+    await bench.program.kill()
+    await bench.kubelet.stop()
+    bench.site.reboot()
+    await bench.kubelet.start()
+    await _relaunch(driver, "a reboot")
+    after = cdi_names(await driver.prepare(claim, "prepare after the reboot"))
+    driver.resolve({*before, *after})  # the kubelet's checkpoint keeps the earlier names too
+    return f"{count(len(after), 'name')} resolved"
+
+
+@driver_check(
+    "dra.damaged-state",
+    "The driver starts with damaged state files",
+    severity="warn",
+    expected="With its files under plugins/ cut in half, or emptied, it registers and unprepares.",
+    why="A power cut or an upgrade can leave a checkpoint unreadable. A driver that treats this as "
+    "fatal fails on that node until someone logs in.",
+    fix="Write state atomically. Set an unreadable file aside, log that, and go on.",
+    needs=_NEEDS,
+)
+async def damaged_state(driver: Driver) -> str:
+    bench = driver.bench
+    damaged = 0
+    for damage, kept in (("cut in half", 0.5), ("emptied", 0)):
+        claim = await driver.claim()
+        await driver.prepare(claim)
+        if not any(path.stat().st_size for path in bench.site.state_files()):
+            return "it keeps no state there"
+        await bench.program.kill()
+        for path in bench.site.state_files():
+            os.truncate(path, int(path.stat().st_size * kept))
+            damaged += 1
+        await _relaunch(driver, f"its files were {damage}")
+        await driver.unprepare(claim, f"with its files {damage}, unprepare")
+        await bench.kubelet.delete_claim(claim)
+    return f"it went on after damage to {count(damaged, 'file')}"

@@ -1,0 +1,252 @@
+"""Preparing and unpreparing claims."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from nodeplug.check.bench import Refused
+from nodeplug.check.definition import driver_check
+from nodeplug.check.plugins import Driver, cdi_names, unknown_claim
+from nodeplug.check.verdicts import Minor, Problem, count, some
+from nodeplug.kubelet import Request
+from nodeplug.wire.messages import dra_pb2 as dra
+
+T = TypeVar("T")
+
+_PREPARES = ("dra.prepare",)
+_BOTH = ("dra.prepare", "dra.unprepare")
+_CONCURRENT_CLAIMS = 4
+
+
+@driver_check(
+    "dra.prepare",
+    "An allocated claim is prepared",
+    severity="fail",
+    expected="NodePrepareResources succeeds within twice the timeout for a claim with one device.",
+    why="The pod stays in ContainerCreating, and the kubelet tries again only after a minute or "
+    "more.",
+    fix="Read the error. If the driver needs opaque configuration, pass it with --claim.",
+    needs=("dra.endpoint",),
+)
+async def prepare(driver: Driver) -> str:
+    claim = await driver.claim()
+    await driver.prepare(claim)
+    return f"{some(claim.devices)} prepared"
+
+
+@driver_check(
+    "dra.cdi-names",
+    "The CDI names of a prepared claim resolve",
+    severity="fail",
+    expected="Each name is defined by exactly one valid spec when the answer arrives.",
+    why="The container fails with 'unresolvable CDI devices'. One mistake invalidates a whole "
+    "file.",
+    fix="Write the spec to /var/run/cdi before answering, with the claim's UID in each name.",
+    needs=_PREPARES,
+)
+async def names_resolve(driver: Driver) -> str:
+    names = [
+        name for claim in await driver.claims(2) for name in cdi_names(await driver.prepare(claim))
+    ]
+    driver.resolve(names)
+    return f"{count(len(set(names)), 'name')} resolved" if names else "it returns no CDI names"
+
+
+@driver_check(
+    "dra.unprepare",
+    "A prepared claim is unprepared",
+    severity="fail",
+    expected="NodeUnprepareResources succeeds, and the device can then be prepared for another "
+    "claim.",
+    why="Until it succeeds the pod stays Terminating. A device that stays taken blocks its next "
+    "pod.",
+    fix="Undo the preparation, and forget the claim.",
+    needs=_PREPARES,
+)
+async def unprepare(driver: Driver) -> str:
+    first = await driver.claim()
+    await driver.prepare(first)
+    await driver.unprepare(first)
+    await driver.bench.kubelet.delete_claim(first)
+    again = Request(driver.name, devices=first.devices, config=driver.bench.options.claim)
+    await driver.prepare(await driver.claim(again), "prepare for the device's next claim")
+    return f"{some(first.devices)} released and prepared again"
+
+
+@driver_check(
+    "dra.answers-every-claim",
+    "Every claim in a call gets an answer",
+    severity="fail",
+    expected="The response has one entry for each claim's UID, and no others.",
+    why="The kubelet sends all of a pod's claims in one call, and fails the pod if one is left "
+    "out.",
+    fix="Loop over the claims, and add an entry for each, even an empty one.",
+    needs=_PREPARES,
+)
+async def answers_every_claim(driver: Driver) -> str:
+    claims = await driver.claims(2)
+    asked = {claim.uid for claim in claims}
+    for what, call in (("prepare", driver.try_prepare), ("unprepare", driver.try_unprepare)):
+        if (answered := set(await call(*claims))) != asked:
+            extra = f", and for {some(answered - asked)}" if answered - asked else ""
+            raise Problem(
+                f"{what} answered for {len(answered & asked)} of {len(asked)} claims{extra}"
+            )
+    return f"{count(len(claims), 'claim')} in one call"
+
+
+@driver_check(
+    "dra.prepare-idempotent",
+    "Preparing a claim twice gives the same answer",
+    severity="fail",
+    expected="A repeated NodePrepareResources succeeds with the same CDI names.",
+    why="The kubelet repeats the call after its own restart, and when another of the pod's claims "
+    "has failed. It keeps the names of both answers.",
+    fix="Remember prepared claims by UID, and return the stored answer.",
+    needs=_PREPARES,
+)
+async def prepare_idempotent(driver: Driver) -> str:
+    claim = await driver.claim()
+    first = cdi_names(await driver.prepare(claim))
+    second = cdi_names(await driver.prepare(claim, "the second prepare"))
+    if first != second:
+        kind = Problem if set(first) - set(driver.specs().names) or not second else Minor
+        raise kind(f"first {some(first) or 'no names'}, then {some(second) or 'no names'}")
+    return "both answers agree"
+
+
+@driver_check(
+    "dra.unprepare-idempotent",
+    "Unpreparing a claim twice succeeds",
+    severity="fail",
+    expected="A repeated NodeUnprepareResources succeeds.",
+    why="The kubelet repeats the call if it missed the answer, and the pod stays Terminating until "
+    "one succeeds.",
+    fix="Treat what is already gone as done.",
+    needs=_BOTH,
+)
+async def unprepare_idempotent(driver: Driver) -> str:
+    claim = await driver.claim()
+    await driver.prepare(claim)
+    await driver.unprepare(claim)
+    await driver.unprepare(claim, "the second unprepare")
+    return "it succeeded twice"
+
+
+@driver_check(
+    "dra.unprepare-unknown",
+    "Unpreparing a claim that was never prepared succeeds",
+    severity="fail",
+    expected="NodeUnprepareResources succeeds for a claim that the driver has never seen.",
+    why="The kubelet also unprepares after a prepare that failed or never arrived. An error leaves "
+    "that pod Terminating for ever.",
+    fix="Return success for unknown UIDs.",
+    needs=("dra.endpoint",),
+)
+async def unprepare_unknown(driver: Driver) -> str:
+    await driver.unprepare(unknown_claim())
+    return "it succeeded"
+
+
+@driver_check(
+    "dra.unprepare-deleted",
+    "A claim is unprepared after its object is gone",
+    severity="fail",
+    expected="NodeUnprepareResources succeeds when the ResourceClaim no longer exists.",
+    why="After a forced deletion of the pod, the claim goes first. The device is then never "
+    "released.",
+    fix="Store what unprepare needs on the node, and make no API call for it.",
+    needs=_BOTH,
+)
+async def unprepare_deleted(driver: Driver) -> str:
+    claim = await driver.claim()
+    await driver.prepare(claim)
+    await driver.bench.kubelet.delete_claim(claim)
+    await driver.unprepare(claim)
+    return "it succeeded"
+
+
+async def _require_refusal(driver: Driver, claim: dra.Claim, what: str) -> str:
+    driver.bench.tidying.push_async_callback(driver.forget, claim)
+    try:
+        answers = await driver.try_prepare(claim)
+    except Refused as error:
+        return str(error)
+    if claim.uid in answers and not answers[claim.uid].error:
+        raise Problem(f"it prepared {what}")
+    return f"refused: {answers[claim.uid].error}" if claim.uid in answers else "it gave no result"
+
+
+@driver_check(
+    "dra.unknown-claim",
+    "A claim that does not exist is refused",
+    severity="warn",
+    expected="NodePrepareResources returns an error for it.",
+    why="Only the claim says which devices were allocated. A driver that guesses hands out a "
+    "device that belongs to another pod.",
+    fix="Get the ResourceClaim, and fail if that fails.",
+    needs=_PREPARES,
+)
+async def unknown(driver: Driver) -> str:
+    return await _require_refusal(driver, unknown_claim(), "a claim that does not exist")
+
+
+@driver_check(
+    "dra.replaced-claim",
+    "A claim that was replaced under its name is refused",
+    severity="warn",
+    expected="NodePrepareResources returns an error when the UID differs from the object's.",
+    why="The object is then another pod's claim, with that pod's devices.",
+    fix="Compare metadata.uid with the UID in the request.",
+    needs=_PREPARES,
+)
+async def replaced(driver: Driver) -> str:
+    stale = unknown_claim((await driver.claim()).name)
+    return await _require_refusal(driver, stale, "a claim whose object has another UID")
+
+
+@driver_check(
+    "dra.bad-configuration",
+    "Nonsense in a claim's configuration does no harm",
+    severity="fail",
+    expected="The driver answers a claim with meaningless parameters, and goes on working.",
+    why="Anyone who can create a claim can write them, and Kubernetes does not check them.",
+    fix="Validate the parameters, and return the error for that claim.",
+    needs=_BOTH,
+)
+async def bad_configuration(driver: Driver) -> str:
+    nonsense = {"apiVersion": "nonsense.example.com/v1", "kind": "Nonsense", "spec": [None, -1]}
+    claim = await driver.claim(Request(driver.name, config=nonsense))
+    try:
+        await driver.prepare(claim)
+        seen = "it ignored them"
+    except Problem:
+        seen = "it refused them"
+    await driver.unprepare(claim, "unprepare of that claim")
+    await driver.bench.kubelet.delete_claim(claim)
+    await driver.prepare(await driver.claim(), "prepare of the next claim")
+    return seen
+
+
+@driver_check(
+    "dra.concurrent",
+    "Concurrent calls succeed",
+    severity="fail",
+    expected="Up to four claims, each prepared twice at the same moment, all get working answers.",
+    why="Each pod calls from its own worker, and pods that share a claim call for the same one.",
+    fix="Take a lock around the driver's state and spec files, and wait for it.",
+    needs=(*_BOTH, "dra.prepare-idempotent", "dra.cdi-names"),
+)
+async def concurrent(driver: Driver) -> str:
+    claims = await driver.claims(_CONCURRENT_CLAIMS)
+    answers = await _together([driver.prepare(c, "a concurrent prepare") for c in claims * 2])
+    driver.resolve(name for devices in answers for name in cdi_names(devices))
+    await _together([driver.unprepare(claim, "a concurrent unprepare") for claim in claims])
+    return f"{len(answers)} calls at once"
+
+
+async def _together(calls: list[Awaitable[T]]) -> list[T]:
+    """Let all finish before the first failure is raised."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]

@@ -1,0 +1,266 @@
+"""The program stops, crashes, is replaced or loses its socket."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeplug.check.bench import Bench
+from nodeplug.check.definition import check
+from nodeplug.check.plugins import Driver
+from nodeplug.check.verdicts import Problem, Skip, count, some
+from nodeplug.host import layout
+from nodeplug.host.files import remove
+from nodeplug.kubelet import versions
+from nodeplug.wire import sockets
+
+_AFTER_CRASH = "restart.after-crash"
+_BYSTANDER = "other-vendor.sock"
+
+
+@dataclass(frozen=True)
+class _Crash:
+    failure: str  # why the program did not come back
+    before: set[str]
+    after: set[str]
+    dead: set[Path]
+    removed: set[Path]  # other plugins' sockets
+
+
+def _devices(bench: Bench) -> set[str]:
+    listed = {f"{name} {d.ID}" for name in bench.resources for d in bench.record.listed(name)}
+    return listed | {device for name in bench.drivers for device in bench.record.published(name)}
+
+
+async def _crash(bench: Bench) -> _Crash:
+    await bench.ready()
+    before, own = _devices(bench), bench.site.sockets()
+    await bench.program.kill()
+    await bench.record.api.delete_collection("ResourceSlice")  # so that the next ones are new
+    failure = ""
+    with contextlib.ExitStack() as stack:
+        others = {}
+        for directory in (bench.site.plugin_directory, bench.site.root / layout.REGISTRY):
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(str(path := directory / _BYSTANDER))
+            listener.listen()
+            stack.callback(remove, path)
+            others[path] = sockets.identity(path)
+        try:
+            await bench.relaunch("SIGKILL")
+        except Problem as problem:
+            failure = str(problem)
+            bench.spoiled = True
+        else:
+            await bench.while_running(
+                lambda: len(_devices(bench)) >= len(before), bench.limits.start
+            )
+        removed = {path for path, identity in others.items() if sockets.identity(path) != identity}
+
+    def dead() -> set[Path]:
+        return {path for path in own if sockets.probe(path) is sockets.State.DEAD}
+
+    await bench.until(lambda: not dead(), bench.limits.idle)
+    return _Crash(failure, before, _devices(bench), dead(), removed)
+
+
+async def _survived_crash(bench: Bench) -> _Crash:
+    if (crash := await bench.once(_crash)).failure:
+        raise Problem(crash.failure)
+    return crash
+
+
+@check(
+    _AFTER_CRASH,
+    "The program starts over the sockets of a killed instance",
+    severity="fail",
+    expected="After SIGKILL, a new instance registers within the timeout.",
+    why="Socket files outlive their process. A plugin that cannot bind over them crashes for ever "
+    "after its first out-of-memory kill.",
+    fix="Remove the old socket before listening, or use a new name at each start.",
+)
+async def after_crash(bench: Bench) -> str:
+    await _survived_crash(bench)
+    return "it registered again"
+
+
+@check(
+    "restart.stable-ids",
+    "Devices keep their IDs across a restart",
+    severity="fail",
+    expected="A new instance offers the same IDs, or the same pools and device names.",
+    why="The kubelet and the scheduler remember devices by ID. Under a new ID, a device that is in "
+    "use is given to a second pod.",
+    fix="Derive IDs from the hardware: a serial number, a port or a bus address.",
+    needs=(_AFTER_CRASH,),
+)
+async def stable_ids(bench: Bench) -> str:
+    crash = await _survived_crash(bench)
+    if crash.before != crash.after:
+        lost, new = crash.before - crash.after, crash.after - crash.before
+        raise Problem(f"gone: {some(lost) or 'none'}; new: {some(new) or 'none'}")
+    return f"the same {count(len(crash.after), 'device')}"
+
+
+@check(
+    "restart.removes-own-sockets",
+    "A new instance clears away its dead sockets",
+    severity="warn",
+    expected="No socket of the killed instance is left without a listener.",
+    why="They pile up, and the kubelet dials each one in plugins_registry for ever.",
+    fix="At start, remove sockets with your own prefix that refuse connections.",
+    needs=(_AFTER_CRASH,),
+)
+async def removes_own_sockets(bench: Bench) -> str:
+    if dead := (await _survived_crash(bench)).dead:
+        raise Problem(f"it left {some(path.name for path in dead)}")
+    return "none is left"
+
+
+@check(
+    "restart.spares-other-sockets",
+    "Other plugins' sockets are left alone",
+    severity="fail",
+    expected="Sockets of other plugins in the shared directories are still there after a start.",
+    why="Removing them deregisters other vendors' plugins, and storage drivers too.",
+    fix="Remove only files that have your own name.",
+)
+async def spares_other_sockets(bench: Bench) -> str:
+    if removed := (await bench.once(_crash)).removed:
+        raise Problem(f"it removed {some(removed)}")
+    return "both are still there"
+
+
+@dataclass(frozen=True)
+class _Stop:
+    seconds: float | None  # None: it did not exit
+    sockets: set[Path]
+    deleted_slices: bool
+
+
+async def _stop(bench: Bench) -> _Stop:
+    await bench.ready()
+    bench.spoiled = True
+    began = time.monotonic()
+    gone = await bench.stop(bench.program)
+    writes = [request for request in bench.record.api.requests if request.time >= began]
+    deleted = any(r.kind == "ResourceSlice" and r.verb.startswith("delete") for r in writes)
+    return _Stop(time.monotonic() - began if gone else None, bench.site.sockets(), deleted)
+
+
+@check(
+    "stop.sigterm",
+    "The program exits on SIGTERM",
+    severity="warn",
+    expected="It and its children are gone within half the timeout.",
+    why="Each update of the plugin otherwise waits out the pod's grace period, 30 s by default, "
+    "and ends in SIGKILL.",
+    fix="Handle SIGTERM, and do not wait for open streams: the kubelet never ends them.",
+)
+async def sigterm(bench: Bench) -> str:
+    if (seconds := (await bench.once(_stop)).seconds) is None:
+        raise Problem(f"it was still running after {bench.limits.call:g} s")
+    return f"it exited in {seconds:.2f} s"
+
+
+@check(
+    "stop.removes-sockets",
+    "The program removes its sockets when it stops",
+    severity="warn",
+    expected="No socket is left after SIGTERM.",
+    why="Up to Kubernetes 1.33 a DRA driver counts as present while its registration socket "
+    "exists, so its slices attract pods for ever. Dead sockets also mislead whoever debugs the "
+    "node.",
+    fix="Handle SIGTERM, and unlink the sockets before exiting.",
+)
+async def removes_sockets(bench: Bench) -> str:
+    if (stop := await bench.once(_stop)).seconds is None:
+        raise Skip("the program did not exit")
+    if stop.sockets:
+        raise Problem(f"it left {some(path.name for path in stop.sockets)}")
+    return "none is left"
+
+
+@check(
+    "dra.slices-kept",
+    "Slices are left in place when the driver stops",
+    "dra",
+    severity="warn",
+    expected="No ResourceSlice is deleted on SIGTERM.",
+    why="During an update they are the next instance's slices too. The kubelet removes them itself "
+    "if no instance returns.",
+    fix="Do not delete slices on exit.",
+)
+async def slices_kept(bench: Bench) -> str:
+    if (await bench.once(_stop)).deleted_slices:
+        raise Problem("it deleted its slices")
+    return "it deleted none"
+
+
+@check(
+    "restart.overlap",
+    "A new instance takes over from one that is still running",
+    severity="warn",
+    expected="Start a second instance and stop the first: the second serves, and can unprepare the "
+    "first one's claims.",
+    why="Instances overlap under maxSurge, and when a pod is deleted by force. The old one then "
+    "takes the new one's socket or connection with it.",
+    fix="Give each instance its own socket names ({pod_uid} in the command stands for the pod's "
+    "UID), keep claims on disk, and register again when the stream ends.",
+    needs=("kubelet.dropped-connection", _AFTER_CRASH, "dra.prepare", "dra.unprepare"),
+)
+async def overlap(bench: Bench) -> str:
+    if bench.drivers and not bench.kubelet.version.has(versions.KEEPS_SEVERAL_ENDPOINTS):
+        raise Skip(
+            f"Kubernetes {bench.options.kubernetes} knows one instance of a driver at a time"
+        )
+    await bench.ready()
+    drivers = [Driver(bench, name) for name in bench.drivers]
+    claims = [(driver, await driver.claim()) for driver in drivers]
+    for driver, claim in claims:
+        await driver.prepare(claim)
+    old, mark = bench.program, bench.record.mark
+    await bench.launch(new_pod=True)
+    # It may rightly wait for the first to leave, so not registering proves nothing yet.
+    patience = min(bench.start_seconds * 1.5 + bench.limits.idle, bench.limits.start)
+    await bench.while_running(lambda: not bench.absent(mark), patience)
+    if not bench.program.running:
+        bench.spoiled = True
+        last_words = bench.program.tail().rpartition("\n")[2]
+        raise Skip(f"a second instance {bench.program.fate}, as when a port is taken: {last_words}")
+    await bench.stop(old)
+    await asyncio.sleep(bench.limits.idle / 2)  # for the kubelet to act on the old one's end
+    if not await bench.while_running(bench.serving, bench.limits.recover):
+        state = "does not serve" if bench.program.running else bench.program.fate
+        raise Problem(f"after the first instance stopped, the second {state}")
+    for driver, claim in claims:
+        await driver.unprepare(claim, "unprepare through the second instance")
+        driver.require_no_trace(claim)
+    return "the second instance serves"
+
+
+@check(
+    "socket.lost",
+    "A lost socket is replaced",
+    severity="warn",
+    expected="When its sockets are deleted, the program listens again or exits.",
+    why="Nothing can reach it any more, and a DRA driver is deregistered, yet its pod looks "
+    "healthy.",
+    fix="Watch the socket files, or have a liveness probe make a real call through them.",
+)
+async def lost_socket(bench: Bench) -> str:
+    await bench.ready()
+    mark = bench.record.mark
+    for path in bench.site.sockets():
+        remove(path)
+
+    def replaced() -> bool:
+        return not bench.absent(mark, bench.drivers) and bench.serving()
+
+    if await bench.while_running(replaced, bench.limits.recover):
+        return "it listens again"
+    if bench.program.running:
+        raise Problem(f"after {bench.limits.recover:g} s it still runs, and cannot be reached")
+    return f"it {bench.program.fate}, so its container would be restarted"

@@ -1,0 +1,250 @@
+"""A DRA driver's ResourceSlices."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+
+from nodeplug.check.bench import Bench
+from nodeplug.check.definition import check, driver_check
+from nodeplug.check.plugins import Driver
+from nodeplug.check.record import Slice
+from nodeplug.check.verdicts import Problem, count, some
+
+_INVALID = (400, 422)
+
+
+@check(
+    "dra.slices-valid",
+    "The API server accepts every slice",
+    "dra",
+    severity="fail",
+    expected="No write of a ResourceSlice is rejected as invalid.",
+    why="The devices in a rejected slice do not exist for the scheduler.",
+    fix="Keep to the API's limits: 128 devices in a slice, names that are DNS labels, and 32 "
+    "attributes of at most 64 bytes each.",
+    at_start=True,
+)
+async def slices_valid(bench: Bench) -> str:
+    writes = [r for r in bench.record.api.requests if r.is_write and r.kind == "ResourceSlice"]
+    if rejected := [request for request in writes if request.code in _INVALID]:
+        raise Problem(rejected[0].message)
+    return f"{count(len(writes), 'write')} and no rejection"
+
+
+def _current_pools(slices: list[Slice]) -> dict[str, list[Slice]]:
+    """The slices of each pool's highest generation: the scheduler ignores the others."""
+    generations: dict[str, dict[int, list[Slice]]] = defaultdict(lambda: defaultdict(list))
+    for item in slices:
+        pool = item["spec"]["pool"]
+        generations[pool["name"]][pool.get("generation", 0)].append(item)
+    return {name: found[max(found)] for name, found in generations.items()}
+
+
+def _incomplete(slices: list[Slice]) -> str:
+    for name, members in _current_pools(slices).items():
+        stated = {item["spec"]["pool"]["resourceSliceCount"] for item in members}
+        if stated != {len(members)}:
+            return f"pool {name} has {count(len(members), 'slice')}, and they say {some(stated)}"
+    return ""
+
+
+@check(
+    "dra.pools-complete",
+    "Every pool is complete",
+    "dra",
+    severity="fail",
+    expected="A pool's newest generation has as many slices as resourceSliceCount says.",
+    why="The scheduler takes an incomplete pool for one that is being updated. Claims for all of "
+    "its devices fail, and newer schedulers ignore it altogether.",
+    fix="Write the same generation and resourceSliceCount into every slice of the pool.",
+    at_start=True,
+)
+async def pools_complete(bench: Bench) -> str:
+    def problems() -> list[str]:
+        return [text for name in bench.drivers if (text := _incomplete(bench.record.slices(name)))]
+
+    if not await bench.until(lambda: not problems(), bench.limits.recover):
+        raise Problem(problems()[0])
+    return count(len(bench.record.slices()), "slice")
+
+
+@check(
+    "dra.unique-devices",
+    "No device appears twice in a pool",
+    "dra",
+    severity="fail",
+    expected="Device names are unique across all slices of a pool.",
+    why="The API server checks only within a slice. The scheduler takes two devices of one name "
+    "for one, or refuses the whole pool.",
+    fix="Number devices across the pool, not within each slice.",
+    at_start=True,
+)
+async def unique_devices(bench: Bench) -> str:
+    total = 0
+    for driver in bench.drivers:
+        for pool, members in _current_pools(bench.record.slices(driver)).items():
+            names = Counter(
+                d["name"] for item in members for d in item["spec"].get("devices") or ()
+            )
+            if repeated := [name for name, times in names.items() if times > 1]:
+                raise Problem(f"pool {pool} has {some(repeated)} more than once")
+            total += len(names)
+    return count(total, "distinct name")
+
+
+@check(
+    "dra.slices-owned",
+    "The node owns its slices",
+    "dra",
+    severity="warn",
+    expected="Each slice with a nodeName has an owner reference to that Node.",
+    why="Without one, the slices stay in the cluster for ever when the node is deleted.",
+    fix="Get the Node's UID, and add it to metadata.ownerReferences.",
+    at_start=True,
+)
+async def slices_owned(bench: Bench) -> str:
+    node = await bench.record.api.get("Node", bench.kubelet.node_name)
+    assert node
+    for item in bench.record.slices():
+        owners = [owner.get("uid") for owner in item["metadata"].get("ownerReferences") or ()]
+        if item["spec"].get("nodeName") and node["metadata"]["uid"] not in owners:
+            raise Problem(f"{item['metadata']['name']} is not owned by the Node")
+    return "each has an owner reference"
+
+
+async def _publish_afresh(driver: Driver) -> None:
+    """Restart the driver without its slices. When they are back, it has compared and written."""
+    bench = driver.bench
+    await bench.stop(bench.program)
+    for item in bench.record.slices(driver.name):
+        await bench.record.api.delete("ResourceSlice", item["metadata"]["name"])
+    await bench.relaunch("SIGTERM")
+    await bench.while_running(lambda: bench.record.published(driver.name), bench.limits.start)
+    await asyncio.sleep(bench.limits.idle)
+
+
+async def _require_no_writes(bench: Bench) -> str:
+    began = time.monotonic()
+
+    def writes() -> list[str]:
+        recent = [request for request in bench.record.api.requests if request.time >= began]
+        return [r.verb for r in recent if r.is_write and r.kind == "ResourceSlice"]
+
+    if await bench.until(writes, bench.limits.outage):
+        raise Problem(f"an unprompted {writes()[0]} after {time.monotonic() - began:.1f} s")
+    return f"no write in {bench.limits.outage:g} s"
+
+
+@driver_check(
+    "dra.idle-writes",
+    "An idle driver writes nothing",
+    severity="warn",
+    expected="No write to a ResourceSlice for three eighths of the timeout, while nothing changes.",
+    why="Each write from each node goes to etcd, and makes the scheduler look at pending pods "
+    "again.",
+    fix="Write only what differs from the server's copy, in a stable order.",
+    needs=("dra.slices-valid",),
+)
+async def idle_writes(driver: Driver) -> str:
+    await asyncio.sleep(driver.bench.limits.idle)
+    return await _require_no_writes(driver.bench)
+
+
+@driver_check(
+    "dra.dropped-fields",
+    "Writes settle when the server drops a field",
+    severity="warn",
+    expected="With a field of its devices dropped on every write, the driver stops writing.",
+    why="The API server silently drops the fields of features that are off. A driver that insists "
+    "on them updates its slices without end.",
+    fix="Compare the server's answer with what was sent, log what is missing once, and accept it.",
+    needs=("dra.slices-valid",),
+)
+async def dropped_fields(driver: Driver) -> str:
+    bench = driver.bench
+    devices = [
+        d for item in bench.record.slices(driver.name) for d in item["spec"].get("devices", ())
+    ]
+    if not (fields := sorted({field for device in devices for field in device} - {"name"})):
+        return "its devices have only names"
+    bench.spoiled = True
+    bench.record.api.dropped_device_fields.add(fields[0])
+    await _publish_afresh(driver)
+    return f"without {fields[0]}, {await _require_no_writes(bench)}"
+
+
+async def _await_slices(driver: Driver, devices: int, event: str) -> float:
+    bench, began = driver.bench, time.monotonic()
+
+    def restored() -> bool:
+        return len(bench.record.published(driver.name)) >= devices
+
+    if await bench.while_running(restored, bench.limits.slices):
+        return time.monotonic() - began
+    if not bench.program.running:
+        raise Problem(f"the program {bench.program.fate} after {event}")
+    raise Problem(f"{bench.limits.slices:g} s after {event}, its slices are not back")
+
+
+@driver_check(
+    "dra.slices-restored",
+    "Deleted slices come back",
+    severity="fail",
+    expected="The slices return within nine times the timeout after a kubelet restart, and when "
+    "they are deleted just after being written.",
+    why="Every kubelet start deletes all of the node's slices, at times after the driver has "
+    "registered again. The node then has no devices until the driver restarts.",
+    fix="Watch your slices, and compare with the server on each event and on a timer.",
+)
+async def slices_restored(driver: Driver) -> str:
+    bench = driver.bench
+    devices = len(bench.record.published(driver.name))
+    await bench.kubelet.restart()
+    seconds = await _await_slices(driver, devices, "a kubelet restart")
+    # The Go library takes 30 s, by design, and its first round was already just after a write.
+    if seconds < bench.limits.recover:
+        await bench.record.api.delete_collection("ResourceSlice")
+        seconds = max(seconds, await _await_slices(driver, devices, "a deletion"))
+    return f"back in {seconds:.1f} s"
+
+
+@driver_check(
+    "dra.watch-recovers",
+    "A deletion is noticed even if the watch was down",
+    severity="fail",
+    expected="Slices return when they were deleted while the driver's watch was broken and cannot "
+    "be resumed.",
+    why="API servers restart. A client that just watches again never hears of what it missed.",
+    fix="When a watch ends with an error or 410 Gone, list again and compare.",
+    needs=("dra.slices-restored",),
+)
+async def watch_recovers(driver: Driver) -> str:
+    bench = driver.bench
+    api, devices = bench.record.api, len(bench.record.published(driver.name))
+    await bench.until(lambda: api.watches, bench.limits.idle)
+    api.drop_watches()
+    await api.delete_collection("ResourceSlice")
+    api.expire_resource_versions()
+    return f"back in {await _await_slices(driver, devices, 'an unseen deletion'):.1f} s"
+
+
+@driver_check(
+    "dra.foreign-slices",
+    "Slices of other nodes and drivers are left alone",
+    severity="fail",
+    expected="They are unchanged after the driver has stopped and started again.",
+    why="Instances on different nodes otherwise delete each other's slices without end.",
+    fix="List, watch and delete with the field selector spec.driver=<driver>,spec.nodeName=<node>.",
+)
+async def foreign_slices(driver: Driver) -> str:
+    bench = driver.bench
+    api = bench.record.api
+    planted = {
+        "another node": await driver.plant_slice(driver.name, "another-node"),
+        "another driver": await driver.plant_slice("other.example.com", bench.kubelet.node_name),
+    }
+    await _publish_afresh(driver)
+    for owner, item in planted.items():
+        if (now := await api.get("ResourceSlice", item["metadata"]["name"])) != item:
+            raise Problem(f"it {'changed' if now else 'deleted'} the slice of {owner}")
+    return "both are unchanged"

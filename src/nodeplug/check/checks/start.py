@@ -1,0 +1,107 @@
+"""The first start: the program registers, offers a device, and stays up."""
+
+import asyncio
+import time
+
+from nodeplug.check.bench import Bench
+from nodeplug.check.definition import check
+from nodeplug.check.verdicts import Problem, count, some
+from nodeplug.diagnosis import explain
+
+
+@check(
+    "start.registers",
+    "The program registers with the kubelet in time",
+    severity="fail",
+    expected="A Register call on kubelet.sock, or a socket in plugins_registry, that the kubelet "
+    "accepts within the timeout.",
+    why="Until it registers, the node has none of its devices and pods that want one stay Pending.",
+    fix="Read the program's output. Give it the flags, environment and privileges that it has in "
+    "its pod, and raise --timeout if it is only slow.",
+    at_start=True,
+)
+async def registers(bench: Bench) -> str:
+    began = time.monotonic()
+    await bench.while_running(lambda: bench.record.registrations, bench.limits.start)
+    if not bench.record.registrations:
+        raise Problem(_why_unregistered(bench))
+    bench.start_seconds = time.monotonic() - began
+    return f"{some(bench.record.registrations)} registered after {bench.start_seconds:.1f} s"
+
+
+def _why_unregistered(bench: Bench) -> str:
+    record, program = bench.record, bench.program
+    if program.running:
+        seen = f"nothing registered in {bench.limits.start:g} s"
+    else:
+        seen = f"the program {program.fate} before it registered"
+    if errors := [e.error for e in record.events("refused") or record.events("reply") if e.error]:
+        known = explain(errors[-1])
+        return f"{seen}. The kubelet said: {errors[-1]}" + (f". {known.cause}" if known else "")
+    if record.attempts:
+        return f"{seen}. The kubelet got its Register call, and could not call it back"
+    if sockets := bench.site.sockets():
+        return f"{seen}. Its sockets: {some(sockets)}"
+    return f"{seen}. It made no socket under {bench.site.root}" if program.running else seen
+
+
+@check(
+    "start.lists-devices",
+    "The program offers a usable device",
+    severity="fail",
+    expected="A ListAndWatch message with a healthy device, or a ResourceSlice with a device "
+    "under the driver's registered name.",
+    why="No pod can use a plugin without devices, and no other check can either.",
+    fix="Send the list as soon as the stream opens, or publish the slices at start. Run the check "
+    "on a machine that has the hardware, or in the program's simulation mode.",
+    at_start=True,
+)
+async def lists_devices(bench: Bench) -> str:
+    record, kubelet = bench.record, bench.kubelet
+
+    def offered() -> dict[str, int]:
+        counts = {name: len(record.healthy(name)) for name in record.lists}
+        return counts | {name: len(record.published(name)) for name in kubelet.drivers}
+
+    def complete() -> bool:
+        return any(offered().values()) and all(map(record.published, kubelet.drivers))
+
+    await bench.while_running(complete, bench.limits.start)
+    # A program with several resources registers them one by one.
+    known = 0
+    deadline = time.monotonic() + bench.limits.start
+    while known < len(record.registrations) and time.monotonic() < deadline:
+        known = len(record.registrations)
+        await asyncio.sleep(bench.limits.idle / 2)
+        await bench.while_running(
+            complete, deadline - time.monotonic() if any(offered().values()) else 0
+        )
+    if not bench.program.running:
+        raise Problem(f"the program {bench.program.fate} soon after it registered")
+    if not any(offered().values()):
+        raise Problem(_why_no_device(bench))
+    bench.resources = sorted(record.lists)
+    bench.drivers = sorted(name for name in kubelet.drivers if record.published(name))
+    return some(f"{name} has {count(number, 'device')}" for name, number in offered().items())
+
+
+def _why_no_device(bench: Bench) -> str:
+    record = bench.record
+    if record.lists:
+        listed = sum(len(record.listed(name)) for name in record.lists)
+        return (
+            f"it listed {count(listed, 'device')}, none of them healthy"
+            if listed
+            else ("its device list is empty")
+        )
+    if not bench.kubelet.drivers:
+        errors = [event.error for event in record.events("disconnected") if event.error]
+        return f"no device list came in {bench.limits.start:g} s" + "".join(
+            f": {e}" for e in errors[-1:]
+        )
+    seen = f"{some(bench.kubelet.drivers)} published no device in {bench.limits.start:g} s"
+    if others := {item["spec"]["driver"] for item in record.slices()} - set(bench.kubelet.drivers):
+        return f"{seen}. There are slices for {some(others)}"
+    if failed := [request for request in record.api.requests if request.code >= 400]:
+        return f"{seen}. {failed[-1].method} {failed[-1].path} gave {failed[-1].code}"
+    return seen

@@ -1,0 +1,227 @@
+"""gRPC and HTTP/2 details that differ between languages."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from nodeplug.check.bench import Bench, Refused
+from nodeplug.check.definition import check
+from nodeplug.check.plugins import Driver, Resource
+from nodeplug.check.verdicts import Minor, Problem, Skip, count, some
+from nodeplug.host import layout
+from nodeplug.wire import methods
+from nodeplug.wire.client import Client
+from nodeplug.wire.errors import Code, RpcError
+from nodeplug.wire.messages.health_pb2 import HEALTHY
+
+_ANSWERS = ("device-plugin.answers-while-listing",)
+_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_SETTINGS, _PING, _GOAWAY, _ACK = 4, 6, 7, 1
+
+
+@dataclass(frozen=True)
+class _Socket:
+    path: Path
+    method: methods.Unary[Any, Any]  # a call without effects
+    senders: dict[str, str]  # each kind of authority that kubelets send here, and which ones do
+
+
+def _sockets(bench: Bench) -> list[_Socket]:
+    registry = bench.site.root / layout.REGISTRY
+    found = []
+    for path in sorted(bench.site.sockets()):
+        if path.is_relative_to(registry):
+            found.append(_Socket(path, methods.GET_INFO, {"an encoded path": "1.29 and newer"}))
+        elif path.parent == bench.site.plugin_directory:
+            senders = {"a raw path": "1.25 and older", "localhost": "1.26 and newer"}
+            found.append(_Socket(path, methods.GET_OPTIONS, senders))
+    for name, info in bench.record.infos.items():
+        for service in [s for s in info.response.supported_versions if s in methods.UNPREPARE][:1]:
+            senders = {"an encoded path": "1.29 to 1.33", "localhost": "1.34 and newer"}
+            found.append(_Socket(bench.endpoint(name), methods.UNPREPARE[service], senders))
+    return found
+
+
+async def _rejected_authorities(socket: _Socket, seconds: float) -> dict[str, RpcError]:
+    authorities = {
+        "localhost": "localhost",
+        "a raw path": str(socket.path),
+        "an encoded path": quote(str(socket.path), safe=""),
+    }
+    rejected = {}
+
+    async def call(kind: str) -> None:
+        try:
+            async with Client(socket.path, authority=authorities[kind]) as client:
+                await client.call(socket.method, timeout=seconds)
+        except RpcError as error:
+            rejected[kind] = error
+
+    await asyncio.gather(*map(call, authorities))
+    # What fails alike for all three is not about the header.
+    return {} if len(rejected) == len(authorities) else rejected
+
+
+@check(
+    "grpc.authority",
+    "Every :authority header is accepted",
+    severity="fail",
+    expected="Each socket answers whether the header is 'localhost', its path, or its path "
+    "percent-encoded.",
+    why="Kubelets send all three, depending on their version and the socket. Strict HTTP/2 servers "
+    "reset such calls with PROTOCOL_ERROR.",
+    fix="Use an HTTP/2 library that does not validate :authority on Unix sockets, or turn that "
+    "off.",
+    at_start=True,
+)
+async def authority(bench: Bench) -> str:
+    sockets = _sockets(bench)
+    outcomes = await asyncio.gather(*(_rejected_authorities(s, bench.limits.call) for s in sockets))
+    minor = ""
+    for socket, rejected in zip(sockets, outcomes, strict=True):
+        for kind, error in sorted(rejected.items()):
+            seen = f"{socket.path.name} rejects {kind} as :authority"
+            if kind in socket.senders:
+                raise Problem(f"{seen}, which Kubernetes {socket.senders[kind]} sends: {error}")
+            minor = f"{seen}, which other builds of the kubelet may send: {error}"
+    if minor:
+        raise Minor(minor)
+    return f"{count(len(sockets), 'socket')} treated all three alike"
+
+
+@check(
+    "grpc.ping",
+    "A ping on an idle connection is answered",
+    severity="warn",
+    expected="One HTTP/2 PING is acknowledged, and the connection stays open.",
+    why="The kubelet sends no keepalives, but gRPC clients also ping to measure a connection. A "
+    "server that hangs up on them loses its registration.",
+    fix="Leave PING frames to the HTTP/2 library, and relax its keepalive enforcement.",
+    needs=_ANSWERS,
+)
+async def ping(bench: Bench) -> str:
+    await bench.ready()
+    for name in (*bench.resources, *bench.drivers):
+        path = bench.endpoint(name)
+        try:
+            async with asyncio.timeout(bench.limits.call):
+                await _ping(path)
+        except TimeoutError:
+            raise Problem(
+                f"{path.name} did not acknowledge it in {bench.limits.call:g} s"
+            ) from None
+        except (OSError, EOFError):
+            raise Problem(f"{path.name} hung up") from None
+    return "it was acknowledged"
+
+
+async def _ping(path: Path) -> None:
+    """gRPC libraries do not say whether a ping was answered, so this speaks HTTP/2 itself."""
+    reader, writer = await asyncio.open_unix_connection(path)
+    with contextlib.closing(writer):
+        writer.write(_PREFACE + _frame(_SETTINGS) + _frame(_PING, payload=b"nodeplug"))
+        while True:
+            header = await reader.readexactly(9)
+            await reader.readexactly(int.from_bytes(header[:3]))
+            kind, acknowledges = header[3], header[4] & _ACK
+            if kind == _GOAWAY:
+                raise EOFError
+            if kind == _SETTINGS and not acknowledges:
+                writer.write(_frame(_SETTINGS, _ACK))
+            if kind == _PING and acknowledges:
+                return
+
+
+def _frame(kind: int, flags: int = 0, payload: bytes = b"") -> bytes:
+    return len(payload).to_bytes(3) + bytes([kind, flags]) + bytes(4) + payload
+
+
+@check(
+    "grpc.advertised",
+    "What is advertised is implemented",
+    severity="fail",
+    expected="No service in GetInfo, and no call that the device plugin's options ask for, is "
+    "UNIMPLEMENTED.",
+    why="The kubelet never falls back to another service: pods fail. It calls a missing health "
+    "service again every five seconds.",
+    fix="Derive what is advertised from what is registered with the gRPC server.",
+    needs=_ANSWERS,
+)
+async def advertised(bench: Bench) -> str:
+    await bench.ready()
+    called: list[str] = []
+
+    async def require(what: str, call: Awaitable[object]) -> None:
+        called.append(what)
+        try:
+            await call
+        except Refused as error:
+            if error.code is Code.UNIMPLEMENTED:
+                raise Problem(f"it advertises {what}, and {error}") from None
+
+    for resource in (Resource(bench, name) for name in bench.resources):
+        devices = bench.record.healthy(resource.name)
+        if devices and resource.options.get_preferred_allocation_available:
+            await require("GetPreferredAllocation", resource.prefer(devices, [], 1))
+        if devices and resource.options.pre_start_required:
+            await require("PreStartContainer", resource.pre_start(devices[0]))
+    for driver in (Driver(bench, name) for name in bench.drivers):
+        for service in (s for s in driver.services if s in methods.PREPARE):
+            prepare, unprepare = methods.PREPARE[service], methods.UNPREPARE[service]
+            await require(service, driver.call(prepare, prepare.request()))
+            await require(service, driver.call(unprepare, unprepare.request()))
+        for service in (s for s in driver.services if s in methods.WATCH_HEALTH):
+            called.append(service)
+            try:
+                await _first_health(driver, service, bench.limits.idle)
+            except RpcError as error:
+                if error.code is Code.UNIMPLEMENTED:
+                    raise Minor(f"it advertises {service}, and that fails: {error}") from None
+    return f"it implements {some(called)}" if called else "it advertises nothing optional"
+
+
+async def _first_health(driver: Driver, service: str, seconds: float) -> Any:
+    """The first message of the health stream, or None. Raises RpcError."""
+    async with Client(driver.endpoint) as client:
+        with contextlib.suppress(TimeoutError):
+            async with (
+                asyncio.timeout(seconds),
+                contextlib.aclosing(client.stream(methods.WATCH_HEALTH[service])) as messages,
+            ):
+                return await anext(messages, None)
+    return None
+
+
+@check(
+    "dra.health",
+    "Health reports name published devices",
+    "dra",
+    severity="warn",
+    expected="An advertised health stream reports at once, and its healthy devices are in the "
+    "driver's slices.",
+    why="The kubelet matches reports by pool and device name. Otherwise pods show Unknown for "
+    "ever.",
+    fix="Send the state of every device when the stream opens, under its name in the slice.",
+)
+async def health(bench: Bench) -> str:
+    await bench.ready()
+    reported: set[str] = set()
+    for driver in (Driver(bench, name) for name in bench.drivers):
+        for service in (s for s in driver.services if s in methods.WATCH_HEALTH):
+            try:
+                message = await _first_health(driver, service, bench.limits.call)
+            except RpcError as error:
+                if error.code is Code.UNIMPLEMENTED:
+                    raise Skip(f"{service} is not implemented") from None
+                raise Problem(f"{service} failed: {error}") from None
+            if not message or not message.devices:
+                raise Problem(f"{service} reported no device in {bench.limits.call:g} s")
+            healthy = [d.device for d in message.devices if d.health == HEALTHY]
+            reported |= (names := {f"{d.pool_name}/{d.device_name}" for d in healthy})
+            if unknown := names - set(bench.record.published(driver.name)):
+                raise Problem(f"it reports {some(unknown)}, which no slice has")
+    return f"{count(len(reported), 'device')} reported healthy" if reported else "it reports none"

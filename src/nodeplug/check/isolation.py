@@ -1,0 +1,87 @@
+"""A private mount namespace, in which scratch directories stand at the kubelet's usual paths."""
+
+import contextlib
+import ctypes
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+_CLONE_NEWNS = 0x00020000
+_CLONE_NEWUSER = 0x10000000
+_MS_BIND = 0x1000
+_MS_REC = 0x4000
+_MS_PRIVATE = 0x40000
+
+
+def enter(mounts: Mapping[Path, Path]) -> None:
+    """Make each value appear at its key, for this process and its children. Raises OSError.
+
+    The process must have a single thread. Nothing is created on the host.
+    """
+    if sys.platform != "linux":
+        raise OSError("only Linux has mount namespaces")
+    try:
+        _call("unshare", _CLONE_NEWNS)
+    except PermissionError:
+        _become_root_of_a_user_namespace()
+    # On a host whose mounts are shared, ours would otherwise spread back to it.
+    _mount("none", Path("/"), None, _MS_REC | _MS_PRIVATE)
+    shadowed: set[Path] = set()
+    for path, source in mounts.items():
+        target = Path(os.path.realpath(path))
+        if not target.exists():
+            parent = next(parent for parent in target.parents if parent.exists())
+            if parent not in shadowed:
+                _shadow(parent)
+                shadowed.add(parent)
+            target.mkdir(parents=True)
+        _mount(str(source), target, None, _MS_BIND)
+
+
+def _become_root_of_a_user_namespace() -> None:
+    user, group = os.geteuid(), os.getegid()
+    _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"0 {user} 1")
+    Path("/proc/self/gid_map").write_text(f"0 {group} 1")
+
+
+def _shadow(directory: Path) -> None:
+    """Cover a directory with a tmpfs that shows the same entries, so that more can be added."""
+    if directory == Path("/"):
+        raise OSError("/var/lib, /var/run or /etc is missing")
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        _mount("tmpfs", directory, "tmpfs", 0)
+        directory.chmod(0o755)
+        for entry in Path(f"/proc/self/fd/{descriptor}").iterdir():
+            # An entry may vanish meanwhile, or be closed to this user.
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                _show(entry, directory / entry.name)
+    finally:
+        os.close(descriptor)
+
+
+def _show(entry: Path, copy: Path) -> None:
+    if entry.is_symlink():
+        copy.symlink_to(entry.readlink())
+        return
+    if entry.is_dir():
+        copy.mkdir()
+    else:
+        copy.touch()
+    _mount(str(entry), copy, None, _MS_BIND | _MS_REC)
+
+
+def _mount(source: str, target: Path, kind: str | None, flags: int) -> None:
+    file_system = kind.encode() if kind else None
+    _call(
+        "mount", os.fsencode(source), os.fsencode(target), file_system, ctypes.c_ulong(flags), None
+    )
+
+
+def _call(function: str, *arguments: object) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
+        number = ctypes.get_errno()
+        raise OSError(number, f"{function}: {os.strerror(number)}")

@@ -1,0 +1,31 @@
+"""What the supervisor and its worker tell each other, one pickle at a time over private pipes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeplug.check.options import Options
+from nodeplug.check.results import Report, Result
+from nodeplug.model.errors import NodeplugError
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    scratch: Path
+    isolate: bool
+
+
+@dataclass(frozen=True)
+class Begun:
+    """A check has started."""
+
+    title: str
+
+
+@dataclass(frozen=True)
+class NoNamespace:
+    reason: str
+
+
+Progress = Begun | Result
+Outcome = Report | NoNamespace | NodeplugError

@@ -1,0 +1,117 @@
+"""What a run is asked to do."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nodeplug.model.errors import ConfigError
+
+DEFAULT_TIMEOUT = 8.0  # many plugins poll every second and then pause for five
+DEFAULT_KUBERNETES = "1.34"
+ISOLATION_MODES = ("auto", "namespace", "none")
+_KUBELET_PREPARE_DEADLINE = 45.0
+_MAX_PARAMETER_BYTES = 10 * 1024  # the API server's limit
+_MAX_CLAIM_FILE_BYTES = 1024 * 1024
+
+
+class UsageError(ConfigError):
+    """The checker was called wrongly, and no program has run."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How long the checks wait, in seconds."""
+
+    start: float  # from starting the program to its devices
+    recover: float  # from a disturbance to its devices
+    call: float  # for an answer, or an exit
+    prepare: float  # for an answer about claims
+    slices: float  # for deleted slices; the Go library takes 30 s, and at worst 60 s
+    outage: float  # how long the kubelet stays away, and slices are watched for writes
+    idle: float  # how long an undisturbed device list is watched
+    total: float  # for all checks of a device plugin
+
+    @classmethod
+    def scaled(cls, timeout: float) -> "Limits":
+        if not (math.isfinite(timeout) and timeout > 0):
+            raise UsageError(f"the timeout is {timeout}", "give a positive number of seconds")
+        return cls(
+            start=timeout,
+            recover=timeout,
+            call=timeout / 2,
+            prepare=min(timeout * 2, _KUBELET_PREPARE_DEADLINE),
+            slices=timeout * 9,
+            outage=timeout * 3 / 8,
+            idle=min(timeout / 16, 2),
+            total=max(timeout, DEFAULT_TIMEOUT) * 5,
+        )
+
+
+@dataclass(frozen=True)
+class Options:
+    command: tuple[str, ...]
+    limits: Limits
+    checks: tuple[str, ...]  # the IDs to run
+    named: bool = False  # they were asked for, so one that does not apply is reported as skipped
+    kubernetes: str = DEFAULT_KUBERNETES
+    claim: dict[str, Any] | None = None
+
+
+def read_claim(path: Path) -> dict[str, Any]:
+    """Opaque parameters from a file that holds them bare, or in a claim or a claim template."""
+    fix = "give the driver's parameters as a YAML or JSON object, or a ResourceClaim that has them"
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_CLAIM_FILE_BYTES + 1)
+        if len(data) > _MAX_CLAIM_FILE_BYTES:
+            raise UsageError(f"{path} is larger than 1 MiB", fix)
+        documents = _parse(data)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}", fix) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        problem = " ".join(str(error).split())
+        raise UsageError(f"{path} is neither YAML nor JSON: {problem}", fix) from None
+    claims = [d for d in documents if _at(d, "kind") in ("ResourceClaim", "ResourceClaimTemplate")]
+    found = [entry for claim in claims for entry in _opaque(claim)] if claims else documents
+    if len(found) != 1 or not isinstance(found[0], dict):
+        raise UsageError(f"{path} does not hold exactly one set of parameters", fix)
+    return found[0]
+
+
+def plain_parameters(parameters: object) -> dict[str, Any]:
+    """The parameters as JSON values, if the API server would take them."""
+    fix = "give one JSON object of at most 10 KiB"
+    if not isinstance(parameters, dict):
+        raise UsageError("the claim's parameters are not an object", fix)
+    encoder = json.JSONEncoder(default=str, allow_nan=False, separators=(",", ":"))
+    text = ""
+    try:
+        for chunk in encoder.iterencode(parameters):  # in pieces: YAML aliases can be vast
+            if len(text := text + chunk) > _MAX_PARAMETER_BYTES:
+                raise UsageError("the claim's parameters are too large", fix)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"the claim's parameters are not JSON: {error}", fix) from None
+    return dict(json.loads(text))
+
+
+def _parse(data: bytes) -> list[Any]:
+    try:
+        return [json.loads(data)]  # YAML refuses JSON that is indented with tabs
+    except ValueError:
+        return [document for document in yaml.safe_load_all(data) if document is not None]
+
+
+def _opaque(claim: Any) -> list[Any]:
+    spec = _at(claim, "spec", "spec") or _at(claim, "spec")
+    entries = _at(spec, "devices", "config")
+    return [_at(e, "opaque", "parameters") for e in entries] if isinstance(entries, list) else []
+
+
+def _at(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

@@ -1,0 +1,99 @@
+"""What one kubelet and its API server have seen of the program."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nodeplug.kubelet import Event, Kubelet
+from nodeplug.kubelet.apiserver import Change, EmbeddedApiServer
+from nodeplug.wire import methods, sockets
+
+Slice = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A device plugin's first Register call for a resource."""
+
+    request: Any
+    listening: bool  # whether its socket took connections at that moment
+
+
+class Record:
+    def __init__(self, kubelet: Kubelet) -> None:
+        assert isinstance(kubelet.api, EmbeddedApiServer)
+        self.api = kubelet.api
+        self._kubelet = kubelet
+        self.mark = 0  # the number of the latest event
+        self.attempts: dict[str, Attempt] = {}
+        # The latest of each, by the name of the resource or driver.
+        self.infos: dict[str, Event] = {}
+        self.registrations: dict[str, Event] = {}
+        self.lists: dict[str, Event] = {}
+        self._slices: dict[str, Slice] = {}
+        kubelet.subscribe(self._note_event)
+        self.api.subscribe(self._note_change)
+
+    def events(
+        self, kind: str, plugin: str | None = None, *, call: str | None = None, after: int = -1
+    ) -> list[Event]:
+        return [
+            event
+            for event in self._kubelet.events
+            if event.kind == kind
+            and event.number > after
+            and plugin in (None, event.plugin)
+            and call in (None, event.call)
+        ]
+
+    def listed(self, resource: str) -> list[Any]:
+        """The devices of the latest ListAndWatch message, as they were sent."""
+        event = self.lists.get(resource)
+        return list(event.response.devices) if event else []
+
+    def healthy(self, resource: str) -> list[str]:
+        return list({d.ID: None for d in self.listed(resource) if d.health == methods.HEALTHY})
+
+    def slices(self, driver: str | None = None) -> list[Slice]:
+        """Those that do not name another node."""
+        return [
+            item
+            for item in self._slices.values()
+            if driver in (None, item["spec"]["driver"])
+            and item["spec"].get("nodeName") in (None, self._kubelet.node_name)
+        ]
+
+    def published(self, driver: str) -> list[str]:
+        """Each device in the driver's slices, as `pool/device`."""
+        return [
+            f"{item['spec']['pool']['name']}/{device['name']}"
+            for item in self.slices(driver)
+            for device in item["spec"].get("devices") or ()
+        ]
+
+    def registration_socket(self, driver: str) -> Path:
+        path = self.infos[driver].endpoint
+        assert path
+        return path
+
+    def _note_event(self, event: Event) -> None:
+        self.mark = event.number
+        if event.kind == "register" and event.request.resource_name not in self.attempts:
+            path = self._kubelet.plugin_directory / event.request.endpoint.lstrip("/")
+            listening = sockets.probe(path) is sockets.State.LISTENING
+            self.attempts[event.request.resource_name] = Attempt(event.request, listening)
+        elif event.kind == "reply" and event.call == methods.GET_INFO.name and event.response:
+            self.infos[event.response.name] = event
+        elif event.kind == "registered":
+            self.registrations[event.plugin] = event
+        elif event.kind == "list":
+            self.lists[event.plugin] = event
+
+    def _note_change(self, change: Change) -> None:
+        if change.kind != "ResourceSlice":
+            return
+        name = change.object["metadata"]["name"]
+        if change.type == "DELETED":
+            self._slices.pop(name, None)
+        else:
+            self._slices[name] = change.object

@@ -1,0 +1,69 @@
+"""What a run found, and how it reads."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from nodeplug.model.text import printable
+
+Status = Literal["pass", "warn", "fail", "skip"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One check's outcome. `detail` is what was seen, or the reason for a skip."""
+
+    id: str
+    status: Status
+    title: str
+    detail: str
+    expected: str = ""
+    why: str = ""
+    fix: str = ""
+    output: str = ""  # with a failure, the end of what the program wrote
+    seconds: float = 0.0
+
+    def explanation(self) -> str:
+        """Labelled lines that are safe to print, whatever the program said."""
+        parts = {"Expected": self.expected, "Seen": self.detail, "Why": self.why, "Fix": self.fix}
+        lines = [f"{label}: {printable(text)}" for label, text in parts.items() if text]
+        if self.output:
+            lines.append("The end of the program's output:")
+            lines += [f"  | {printable(line)}" for line in self.output.split("\n")]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Report:
+    """A whole run. `report["kubelet.restart"]` is that check's result."""
+
+    command: tuple[str, ...]
+    kubernetes: str
+    isolation: str
+    resources: tuple[str, ...]  # registered through the device plugin API
+    drivers: tuple[str, ...]  # registered through DRA
+    checks: tuple[Result, ...]
+    seconds: float
+
+    def __getitem__(self, check_id: str) -> Result:
+        return {result.id: result for result in self.checks}[check_id]
+
+    @property
+    def passed(self) -> bool:
+        """No check failed. Warnings do not count."""
+        return not self.having("fail")
+
+    def having(self, *statuses: Status) -> list[Result]:
+        return [result for result in self.checks if result.status in statuses]
+
+    def counts(self) -> dict[str, int]:
+        return {status: len(self.having(status)) for status in get_args(Status)}
+
+    def assert_passed(self, *, strict: bool = False) -> None:
+        """Raise an AssertionError that explains each failure and, if `strict`, each warning."""
+        __tracebackhide__ = True
+        if found := self.having("fail", "warn") if strict else self.having("fail"):
+            raise AssertionError(
+                "\n\n".join(
+                    f"{r.status.upper()} {r.id}: {r.title}\n{r.explanation()}" for r in found
+                )
+            )

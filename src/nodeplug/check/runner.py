@@ -1,0 +1,120 @@
+"""Runs the selected checks, one after another."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from nodeplug.check.bench import Bench, NoRestart
+from nodeplug.check.catalogue import CHECKS, GATES
+from nodeplug.check.definition import Check
+from nodeplug.check.messages import Begun, Progress
+from nodeplug.check.options import Options
+from nodeplug.check.results import Report, Result, Status
+from nodeplug.check.site import Site
+from nodeplug.check.verdicts import Broken, Minor, Problem, Skip
+
+_API_NAMES = {"device-plugin": "the device plugin API", "dra": "DRA"}
+
+
+async def run_checks(options: Options, site: Site, progress: Callable[[Progress], None]) -> Report:
+    bench = Bench(options, site)
+    run = _Run(bench, progress)
+    try:
+        await bench.open()
+        await run.all()
+    finally:
+        await bench.close()
+    return Report(
+        command=options.command,
+        kubernetes=options.kubernetes,
+        isolation="namespace" if site.isolated else "none",
+        resources=tuple(bench.resources),
+        drivers=tuple(bench.drivers),
+        checks=tuple(run.results.values()),
+        seconds=round(time.monotonic() - run.began, 3),
+    )
+
+
+class _Run:
+    def __init__(self, bench: Bench, progress: Callable[[Progress], None]) -> None:
+        self.results: dict[str, Result] = {}
+        self.began = time.monotonic()
+        self._bench = bench
+        self._progress = progress
+        self._halted = ""  # why no more checks can run
+
+    async def all(self) -> None:
+        options = self._bench.options
+        rest = [check for check in CHECKS if check.id in options.checks and check not in GATES]
+        for gate in GATES:
+            result = await self._judge(gate)
+            if result.status == "fail":
+                self._keep(result)
+                await self._explain_start(rest)
+                return
+            if gate.id in options.checks:
+                self._keep(result)
+        for check in rest:
+            if not self._applies(check):
+                if options.named:
+                    self._skip(check, f"the program does not use {_API_NAMES[check.api]}")
+            elif reason := self._halted or self._blocked(check):
+                self._skip(check, reason)
+            else:
+                self._keep(await self._judge_in_time(check))
+
+    async def _explain_start(self, checks: list[Check]) -> None:
+        """Add only the checks that tell why: a list of passes and skips would hide the failure."""
+        for check in checks:
+            if check.at_start and (result := await self._judge(check)).status == "fail":
+                self._keep(result)
+
+    def _applies(self, check: Check) -> bool:
+        used = {"device-plugin": self._bench.resources, "dra": self._bench.drivers, "both": True}
+        return bool(used[check.api])
+
+    def _blocked(self, check: Check) -> str:
+        failed = [i for i in check.needs if i in self.results and self.results[i].status == "fail"]
+        return f"{failed[0]} failed" if failed else ""
+
+    async def _judge_in_time(self, check: Check) -> Result:
+        total = self._bench.limits.total
+        left = None if self._bench.drivers else self.began + total - time.monotonic()
+        try:
+            async with asyncio.timeout(left):
+                return await self._judge(check)
+        except TimeoutError:
+            self._halted = f"the run's {total:g} s are used up: run this check with --only"
+            return Result(check.id, "skip", check.title, self._halted)
+
+    async def _judge(self, check: Check) -> Result:
+        bench = self._bench
+        self._progress(Begun(check.title))
+        began = time.monotonic()
+        status: Status
+        try:
+            status, detail = "pass", await check.body(bench)
+        except Skip as verdict:
+            status, detail = "skip", str(verdict)
+        except Minor as verdict:
+            status, detail = "warn", str(verdict)
+        except Problem as verdict:
+            status, detail = check.severity, str(verdict)
+        except Broken as verdict:
+            status, detail = "fail", str(verdict)
+            if isinstance(verdict, NoRestart):
+                self._halted = "the program does not start any more"
+        found = status in ("warn", "fail")
+        output = bench.program.tail() if status == "fail" else ""
+        await bench.tidying.aclose()
+        bench.spoiled |= bench.hung or (found and not check.at_start)
+        advice = (check.expected, check.why, check.fix) if found else (check.expected, "", "")
+        seconds = round(time.monotonic() - began, 3)
+        return Result(check.id, status, check.title, detail, *advice, output, seconds)
+
+    def _skip(self, check: Check, reason: str) -> None:
+        self._keep(Result(check.id, "skip", check.title, reason))
+
+    def _keep(self, result: Result) -> None:
+        self.results[result.id] = result
+        self._progress(result)

@@ -1,0 +1,147 @@
+"""Starts the worker, relays its progress, and cleans up after it."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from nodeplug.check import processes
+from nodeplug.check.messages import Begun, Job, NoNamespace, Progress
+from nodeplug.check.options import (
+    DEFAULT_KUBERNETES,
+    DEFAULT_TIMEOUT,
+    ISOLATION_MODES,
+    Limits,
+    Options,
+    UsageError,
+    plain_parameters,
+)
+from nodeplug.check.results import Report, Result
+from nodeplug.check.site import names_directories, remove_tree
+from nodeplug.host import layout
+from nodeplug.model.errors import ConfigError, NodeplugError
+
+_CLEAN_UP_SECONDS = 5
+_MAX_TEMPORARY_BYTES = 12  # leaves a plugin about as much of a socket path as a real node does
+_USE_PLACEHOLDERS = (
+    "tell the program where the directories are, with {root}, {plugin_directory} and "
+    "{cdi_directory} in its command"
+)
+
+
+def run(
+    command: Sequence[str | os.PathLike[str]],
+    *,
+    only: Iterable[str] = (),
+    skip: Iterable[str] = (),
+    timeout: float = DEFAULT_TIMEOUT,
+    kubernetes: str = DEFAULT_KUBERNETES,
+    claim: dict[str, Any] | None = None,
+    isolate: str = "auto",
+) -> Report:
+    """Start `command` against an embedded kubelet, check it, and end it.
+
+    The keywords are the flags of `nodeplug check`; `claim` holds the parameters themselves. What is
+    wrong with the program is in the report. A NodeplugError means that the checks could not run.
+    """
+    options = plan(command, only, skip, timeout, kubernetes, claim)
+    return supervise(options, isolate, lambda progress: None)
+
+
+def plan(
+    command: Sequence[str | os.PathLike[str]],
+    only: Iterable[str],
+    skip: Iterable[str],
+    timeout: float,
+    kubernetes: str,
+    claim: dict[str, Any] | None,
+) -> Options:
+    """Validate a request, or raise a UsageError."""
+    # The worker imports this module before it may import grpc.
+    from nodeplug.check.catalogue import select
+    from nodeplug.kubelet.versions import Version
+
+    if isinstance(command, str) or not command:
+        raise UsageError("no command was given as a list", 'pass one such as ["./my-plugin", "-v"]')
+    try:
+        Version.parse(kubernetes)
+    except ConfigError as error:
+        raise UsageError(error.cause, error.fix) from None
+    only, skip = ([names] if isinstance(names, str) else list(names) for names in (only, skip))
+    return Options(
+        command=tuple(map(os.fspath, command)),
+        limits=Limits.scaled(timeout),
+        checks=tuple(check.id for check in select(only, skip)),
+        named=bool(only),
+        kubernetes=kubernetes,
+        claim=None if claim is None else plain_parameters(claim),
+    )
+
+
+def supervise(options: Options, isolate: str, progress: Callable[[Progress], None]) -> Report:
+    if isolate not in ISOLATION_MODES:
+        raise UsageError(f"isolate is {isolate!r}", f"choose from {', '.join(ISOLATION_MODES)}")
+    portable = names_directories(options.command)
+    if isolate == "none" and not portable:
+        _refuse_on_a_node()
+    outcome = _run_worker(options, isolate != "none", progress)
+    if isinstance(outcome, NoNamespace) and isolate == "auto" and portable:
+        outcome = _run_worker(options, False, progress)
+    if isinstance(outcome, NoNamespace):
+        raise ConfigError(
+            f"cannot make a private mount namespace ({outcome.reason}), so the program would use "
+            f"this machine's {layout.KUBELET_ROOT}",
+            f"run with sudo (in a container: with CAP_SYS_ADMIN), or use --isolate none and "
+            f"{_USE_PLACEHOLDERS}",
+        )
+    return outcome
+
+
+def _refuse_on_a_node() -> None:
+    if os.path.exists(socket := layout.PLUGIN_DIRECTORY / layout.KUBELET_SOCKET):
+        raise ConfigError(
+            f"without isolation the program would register with the real kubelet at {socket}",
+            f"use --isolate namespace, or {_USE_PLACEHOLDERS}",
+        )
+
+
+def _run_worker(
+    options: Options, isolate: bool, progress: Callable[[Progress], None]
+) -> Report | NoNamespace:
+    short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMPORARY_BYTES
+    scratch = Path(tempfile.mkdtemp(prefix="np", dir=None if short else "/tmp"))
+    # In a session of its own, Ctrl-C reaches only us, and we know its processes if it dies.
+    worker = subprocess.Popen(
+        [sys.executable, "-P", "-m", "nodeplug.check.worker"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    assert worker.stdin and worker.stdout
+    try:
+        worker.stdin.write(pickle.dumps(Job(options, scratch, isolate)))
+        worker.stdin.flush()
+        while isinstance(message := pickle.load(worker.stdout), Begun | Result):
+            progress(message)
+    except EOFError:
+        raise NodeplugError(
+            "the checker's own process ended early",
+            "if it was not killed, please report the error above as a bug in nodeplug",
+        ) from None
+    finally:
+        worker.stdin.close()
+        worker.stdout.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.wait(_CLEAN_UP_SECONDS)
+        processes.kill_family(worker.pid)
+        worker.kill()
+        worker.wait()
+        remove_tree(scratch)
+    if isinstance(message, Report | NoNamespace):
+        return message
+    raise message

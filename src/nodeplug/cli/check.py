@@ -1,0 +1,194 @@
+"""`nodeplug check`: test any plugin for conformance."""
+
+import contextlib
+import json
+import signal
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+from rich.console import Console
+from rich.text import Text
+
+from nodeplug.check import formats, supervisor
+from nodeplug.check.messages import Begun, Progress
+from nodeplug.check.options import (
+    DEFAULT_KUBERNETES,
+    DEFAULT_TIMEOUT,
+    ISOLATION_MODES,
+    Options,
+    UsageError,
+    read_claim,
+)
+from nodeplug.check.results import Report, Result
+from nodeplug.model.errors import ConfigError
+from nodeplug.model.text import printable
+
+_STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
+_ID_COLUMNS = 41
+
+
+@click.command("check", context_settings={"allow_interspersed_args": False})
+@click.argument("program", metavar="-- COMMAND...", nargs=-1)
+@click.option(
+    "--only", metavar="IDS", multiple=True, help="Run these checks: IDs, groups or globs."
+)
+@click.option("--skip", metavar="IDS", multiple=True, help="Leave these checks out.")
+@click.option("--list", "listing", is_flag=True, help="List the checks, and run nothing.")
+@click.option(
+    "--timeout",
+    metavar="SECONDS",
+    type=float,
+    default=DEFAULT_TIMEOUT,
+    show_default=True,
+    help="How long the program may take to register or recover. Other waits scale with it.",
+)
+@click.option(
+    "--kubernetes",
+    metavar="VERSION",
+    default=DEFAULT_KUBERNETES,
+    show_default=True,
+    help="The kubelet to imitate.",
+)
+@click.option(
+    "--claim",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="Opaque configuration for every claim: the parameters, or a ResourceClaim that has them.",
+)
+@click.option(
+    "--isolate",
+    type=click.Choice(ISOLATION_MODES),
+    default="auto",
+    show_default=True,
+    help="Whether to use a private mount namespace.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option(
+    "--junit",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write the report as JUnit XML.",
+)
+def command(
+    program: tuple[str, ...],
+    only: tuple[str, ...],
+    skip: tuple[str, ...],
+    listing: bool,
+    timeout: float,
+    kubernetes: str,
+    claim: Path | None,
+    isolate: str,
+    as_json: bool,
+    junit: Path | None,
+) -> None:
+    """Test a device plugin or DRA driver in any language, without a cluster.
+
+    The program runs unmodified against an embedded kubelet, in a mount namespace where
+    /var/lib/kubelet and the CDI directories are private. In COMMAND, {root}, {plugin_directory},
+    {cdi_directory}, {kubeconfig}, {node_name} and {pod_uid} are filled in.
+
+    \b
+    Examples:
+      nodeplug check -- ./my-plugin --its-flag
+      nodeplug check --only dra --junit report.xml -- nodeplug serve foo.py --api dra
+      nodeplug check --isolate none -- ./my-plugin --directory {plugin_directory}
+
+    Exit status: 0 if no check fails, even with warnings; otherwise 1.
+    """
+    try:
+        if listing:
+            _list(only, skip, as_json)
+            return
+        if not program:
+            raise UsageError("no program is named", "run it as `nodeplug check -- ./my-plugin`")
+        parameters = read_claim(claim) if claim else None
+        options = supervisor.plan(program, only, skip, timeout, kubernetes, parameters)
+    except UsageError as error:
+        raise click.UsageError(printable(str(error))) from None
+    console = Console(stderr=as_json, highlight=False)
+    with _opened(junit) as junit_file:
+        report = _run(options, isolate, console)
+        if junit_file:
+            junit_file.truncate(0)
+            junit_file.write(formats.as_junit(report))
+    if as_json:
+        click.echo(json.dumps(formats.as_json(report), indent=2))
+    else:
+        _summarize(report, console)
+    sys.exit(0 if report.passed else 1)
+
+
+def _list(only: tuple[str, ...], skip: tuple[str, ...], as_json: bool) -> None:
+    from nodeplug.check.catalogue import select  # `nodeplug --help` should not wait for grpc
+
+    checks = select(only, skip)
+    if as_json:
+        fields = ("id", "title", "api", "severity", "expected", "why", "fix")
+        entries = [{field: getattr(check, field) for field in fields} for check in checks]
+        click.echo(json.dumps({"checks": entries}, indent=2))
+    else:
+        for check in checks:
+            click.echo(f"{check.id:{_ID_COLUMNS}} {check.severity}  {check.title}")
+
+
+@contextlib.contextmanager
+def _opened(path: Path | None) -> Iterator[BinaryIO | None]:
+    """A bad path shows before the run. An earlier report stays until there is a new one."""
+    with contextlib.ExitStack() as stack:
+        try:
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(path.open("ab")) if path else None
+        except OSError as error:
+            raise ConfigError(f"cannot write {path}: {error.strerror}", "change --junit") from None
+        yield file
+
+
+def _run(options: Options, isolate: str, console: Console) -> Report:
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with console.status("Starting") as spinner:
+
+            def show(progress: Progress) -> None:
+                if isinstance(progress, Begun):
+                    spinner.update(Text(progress.title))
+                else:
+                    console.print(_line(progress), soft_wrap=True)
+
+            return supervisor.supervise(options, isolate, show)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _line(result: Result) -> Text:
+    text = f"skipped: {printable(result.detail)}" if result.status == "skip" else result.title
+    status = (result.status.upper(), _STYLES[result.status])
+    return Text.assemble(status, f"  {result.id:{_ID_COLUMNS}} {text}")
+
+
+def _summarize(report: Report, console: Console) -> None:
+    for result in report.having("warn") + report.having("fail"):
+        status = (result.status.upper(), _STYLES[result.status])
+        console.print()
+        console.print(
+            Text.assemble(status, (f"  {result.id}: {result.title}", "bold")), soft_wrap=True
+        )
+        explanation = Text(textwrap.indent(result.explanation(), "      "))
+        explanation.highlight_regex(r"(?m)^ {6}(Expected|Seen|Why|Fix):", "bold")
+        console.print(explanation, soft_wrap=True)
+    plugins = [f"{name} (device plugin)" for name in report.resources]
+    plugins += [f"{name} (DRA)" for name in report.drivers]
+    subject = printable(", ".join(plugins)) or "The program did not start, so no other check ran"
+    counts = report.counts()
+    console.print(
+        Text(
+            f"\n{subject}{' on' if plugins else '.'} Kubernetes {report.kubernetes}: "
+            f"{counts['pass']} passed, {counts['warn']} warned, {counts['fail']} failed, "
+            f"{counts['skip']} skipped in {report.seconds:.1f} s"
+        ),
+        soft_wrap=True,
+    )
