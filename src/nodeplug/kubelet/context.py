@@ -1,7 +1,7 @@
 """What the parts of one running kubelet share."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -57,6 +57,7 @@ class Context:
     clock: Clock
     journal: Journal
     tasks: Tasks
+    before_first_admission: Callable[[], Awaitable[None]]
 
     @property
     def plugin_directory(self) -> Path:

@@ -45,10 +45,11 @@ class Event:
 
 
 class Journal:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, troubles: Callable[[], list[str]]) -> None:
         self.count = 0
         self.pending_calls: dict[int, Event] = {}
         self._clock = clock
+        self._troubles = troubles
         self._entries: deque[tuple[Event, int]] = deque()
         self._bytes = 0
         self._subscribers: list[Callable[[Event], object]] = []
@@ -133,4 +134,4 @@ class Journal:
         troubles = (e for e, _ in reversed(self._entries) if e.kind in ("refused", "disconnected"))
         if last := next(troubles, None):
             notes.append(f"the last trouble was: {last}")
-        return "".join(f"; {printable(note)}" for note in notes)
+        return "".join(f"; {printable(note)}" for note in notes + self._troubles())

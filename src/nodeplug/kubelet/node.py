@@ -24,6 +24,7 @@ from nodeplug.model.errors import ConfigError
 from nodeplug.model.names import is_dns_subdomain
 from nodeplug.wire import sockets
 
+_FIRST_ADMISSION_SECONDS = 1  # after a start: all the time that a plugin has to come back
 _SETTLING_TURNS = 20  # of the event loop: enough for a timer to wake a task, and that one another
 
 
@@ -66,7 +67,7 @@ class Node:
         self._api_kind = api_server
         self._api: ApiServer | None = None
         self._scheduler: Scheduler | None = None
-        self._journal = Journal(self.clock)
+        self._journal = Journal(self.clock, self._troubles)
         self._process: Process | None = None
         self._pods: dict[str, Pod] = {}
         self._advertised: set[str] = set()
@@ -138,7 +139,7 @@ class Node:
     async def reboot(self) -> None:
         """Restart, losing all containers and CDI specs and taking a new boot ID."""
         await self.stop()
-        await self._lose_power()
+        self._lose_power()
         await self.start()
 
     async def drop_connections(self) -> None:
@@ -156,7 +157,14 @@ class Node:
         await _settle()
         self._journal.wake()
 
-    async def _lose_power(self) -> None:
+    async def _before_first_admission(self) -> None:
+        await self.clock.sleep(_FIRST_ADMISSION_SECONDS)
+
+    def _troubles(self) -> list[str]:
+        """What a wait that times out should mention, beside what the kubelet saw."""
+        return []
+
+    def _lose_power(self) -> None:
         self.boot_id = str(uuid.uuid4())
         for spec in self.cdi_directory.glob("*"):
             remove(spec)
@@ -233,6 +241,7 @@ class Node:
             clock=self.clock,
             journal=self._journal,
             tasks=Tasks(self._journal.fail),
+            before_first_admission=self._before_first_admission,
         )
 
 

@@ -11,7 +11,6 @@ from nodeplug.kubelet.errors import Failure
 from nodeplug.kubelet.pods import Container, Pod
 from nodeplug.kubelet.runtime import create_container
 
-_FIRST_ADMISSION_SECONDS = 1  # after a start: all the time that a plugin has to come back
 _SYNC_SECONDS = 60
 _BACKOFF_SECONDS = 10
 UNPREPARE_FAILED = "FailedUnprepareDynamicResources"  # our name: the real kubelet only logs it
@@ -38,12 +37,12 @@ class PodWorkers:
         self._wakers: dict[str, asyncio.Event] = {}
 
     def start(self, pods: Iterable[Pod]) -> None:
-        """Every pod that was on the node is admitted again."""
+        """Every pod that was on the node is admitted again, after a pause if one has to start."""
         waiting = [pod for pod in pods if pod.phase != "Failed" or pod.deleted]
         for pod in waiting:
             self.add(pod)
         late = any(pod.phase == "Pending" for pod in waiting)
-        self._context.tasks.spawn(self._admit_all(_FIRST_ADMISSION_SECONDS if late else 0))
+        self._context.tasks.spawn(self._admit_all(pause=late))
 
     def add(self, pod: Pod) -> None:
         self._queue.put_nowait(pod)
@@ -55,9 +54,9 @@ class PodWorkers:
         elif pod.phase == "Failed" and pod.deleted:
             self._spawn_worker(pod)
 
-    async def _admit_all(self, delay: float) -> None:
-        if delay:
-            await self._context.clock.sleep(delay)
+    async def _admit_all(self, *, pause: bool) -> None:
+        if pause:
+            await self._context.before_first_admission()
         while True:
             pod = await self._queue.get()
             if pod.deleted or await self._admit(pod) or pod.deleted:

@@ -1,0 +1,155 @@
+"""`nodeplug try`."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from nodeplug.cli.signals import run_until_signal
+from nodeplug.cli.target import load_target, target_options
+from nodeplug.model.text import printable
+
+if TYPE_CHECKING:
+    from nodeplug.harness.trial import Trial
+    from nodeplug.plugin.snapshot import Offer
+
+_MOST_ROWS = 8  # for each resource
+
+
+def _counts(context: object, option: object, values: Sequence[str]) -> dict[str, int]:
+    counts = {}
+    for value in values:
+        if not (match := re.fullmatch(r"([^=]+)(?:=([1-9][0-9]{0,5}))?", value)):
+            raise click.BadParameter(f"{value!r} is not NAME or NAME=COUNT, with a count from 1.")
+        counts[match[1]] = int(match[2] or 1)
+    return counts
+
+
+def _json_object(context: object, option: object, value: str | None) -> Mapping[str, Any] | None:
+    try:
+        parsed = None if value is None else json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"it is not JSON: {error}.") from None
+    if value is not None and not isinstance(parsed, dict):
+        raise click.BadParameter('it is not a JSON object, such as {"mode": "fast"}.')
+    return parsed
+
+
+@click.command("try")
+@target_options
+@click.option(
+    "--resource",
+    "wanted",
+    multiple=True,
+    metavar="NAME[=COUNT]",
+    callback=_counts,
+    help="What the pod asks for. Repeatable.  [default: one device of each resource]",
+)
+@click.option(
+    "--claim-config",
+    metavar="JSON",
+    callback=_json_object,
+    help="The opaque configuration of the pod's claims, under DRA.",
+)
+@click.option(
+    "--kubernetes", default="1.34", show_default=True, metavar="1.N", help="The kubelet's version."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+def command(
+    wanted: dict[str, int],
+    claim_config: Mapping[str, Any] | None,
+    kubernetes: str,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Admit a pod without a cluster, and show what its container gets.
+
+    The driver, or without TARGET the agent, runs against an embedded kubelet in a private
+    directory. No container is started, but the driver's hooks do run. With no arguments it offers
+    this machine's usual devices.
+
+    \b
+    Examples:
+      nodeplug try
+      nodeplug try foo.py --api dra --resource foo=2
+    """
+    from nodeplug.harness.trial import run_trial
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PrintableFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    target = load_target(**flags, usual=True)
+    trial = run_until_signal(
+        run_trial(target.driver, target.api, target.host_root, kubernetes, wanted, claim_config)
+    )
+    if trial is None:
+        raise click.Abort
+    if as_json:
+        click.echo(json.dumps(_document(trial), indent=2))
+    else:
+        _show(trial)
+    if trial.failure:
+        raise trial.failure
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(printable, super().format(record).split("\n")))
+
+
+def _document(trial: "Trial") -> dict[str, Any]:
+    from nodeplug.cli.pod_view import pod_json
+
+    resources = [
+        {
+            "name": offer.name,
+            "api": offer.api,
+            "devices": [{"id": d.id, "healthy": d.healthy} for d in offer.devices.values()],
+        }
+        for offer in trial.offers
+    ]
+    pod = trial.pod and pod_json(trial.pod)
+    return {"kubernetes": trial.kubernetes, "resources": resources, "pod": pod}
+
+
+def _show(trial: "Trial") -> None:
+    from rich.console import Console
+
+    from nodeplug.cli.pod_view import grid, pod_rows
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"Registered with an embedded kubelet {trial.kubernetes}", style="bold")
+    console.print(
+        grid(
+            (
+                offer.name,
+                "DRA" if offer.api == "dra" else "device plugin",
+                f"{sum(d.healthy for d in offer.devices.values())} of {len(offer.devices)} healthy",
+            )
+            for offer in trial.offers
+        )
+    )
+    if rows := [row for offer in trial.offers for row in _device_rows(offer)]:
+        console.print("\nDevices", style="bold")
+        console.print(grid(rows))
+    if trial.pod and trial.pod.phase == "Running":
+        console.print("\nA pod was admitted. Its container gets", style="bold")
+        console.print(grid(pod_rows(trial.pod)))
+
+
+def _device_rows(offer: "Offer") -> list[tuple[str, str, str]]:
+    """Devices that are alike share a row, and unhealthy ones come first."""
+    alike: dict[str, list[str]] = {}
+    for device in sorted(offer.devices.values(), key=lambda device: device.healthy):
+        paths = ", ".join(node.host_path for node in device.nodes)
+        about = paths if device.healthy else f"unhealthy: {device.reason or 'no reason given'}"
+        alike.setdefault(about, []).append(device.id)
+    rows = [
+        (offer.name, ids[0] + (f" and {len(ids) - 1} more" if ids[1:] else ""), about)
+        for about, ids in alike.items()
+    ]
+    hidden = sum(map(len, list(alike.values())[_MOST_ROWS:]))
+    return rows[:_MOST_ROWS] + ([(offer.name, f"and {hidden} more", "")] if hidden else [])

@@ -1,0 +1,143 @@
+"""An embedded kubelet that also runs the plugins."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from nodeplug.harness.served import ServedDriver
+from nodeplug.harness.spawned import SpawnedCommand
+from nodeplug.kubelet import Kubelet, WaitTimeout
+from nodeplug.model.devices import Api
+from nodeplug.model.errors import ConfigError, DriverError
+from nodeplug.plugin.driver import Driver
+from nodeplug.plugin.settings import Settings
+
+_LOOK_SECONDS = 0.005
+_PLACEHOLDER = re.compile(r"\{(root|plugin_directory|cdi_directory|kubeconfig|node_name)\}")
+
+
+class Harness(Kubelet):
+    """A Kubelet with `serve` and `spawn`. What they start is stopped before the kubelet is."""
+
+    async def __aenter__(self) -> Self:
+        self._plugins: list[ServedDriver | SpawnedCommand] = []
+        self._plugins_are_back: asyncio.Event | None = None
+        await super().__aenter__()
+        looking = asyncio.create_task(self._keep_looking())
+        self._cleanup.callback(looking.cancel)
+        return self
+
+    @property
+    def plugins(self) -> list[ServedDriver | SpawnedCommand]:
+        return list(self._plugins)
+
+    @property
+    def serve_arguments(self) -> list[str]:
+        """The flags that point `nodeplug serve` at this kubelet."""
+        return [
+            f"--plugin-directory={self.plugin_directory}",
+            f"--kubelet-root={self.root}",
+            f"--cdi-directory={self.cdi_directory}",
+            f"--kubeconfig={self.kubeconfig}",
+            f"--node-name={self.node_name}",
+            "--listen=",
+        ]
+
+    async def serve(
+        self, driver: Driver, *, api: Api = "device-plugin", wait: bool = True, **settings: Any
+    ) -> ServedDriver:
+        """Serve a driver on this kubelet's clock, and wait until it is ready.
+
+        Other keywords are those of `nodeplug.serve`, such as `host_root` and `listen`.
+        """
+        if not isinstance(driver, Driver):
+            raise DriverError(f"{driver!r} is not a Driver", "pass an instance, as in serve(Foo())")
+        if domain := settings.pop("domain", None):
+            driver.name = domain
+        settings = {
+            "plugin_directory": self.plugin_directory,
+            "kubelet_root": self.root,
+            "cdi_directory": self.cdi_directory,
+            "kubeconfig": self.kubeconfig,
+            "node_name": self.node_name,
+            "host_root": self.host_root or "/",
+            **settings,
+        }
+        for name in settings.keys() - {"node_name", "listen"}:
+            settings[name] = settings[name] and Path(settings[name]).absolute()
+        served = ServedDriver(self, driver, Settings(api=api, **settings), self._journal.fail)
+        self._plugins.append(served)
+        self._cleanup.push_async_callback(served.stop)
+        await served.start(wait=wait)
+        return served
+
+    async def spawn(
+        self,
+        command: str | Sequence[str | os.PathLike[str]],
+        *,
+        env: Mapping[str, str] | None = None,
+    ) -> SpawnedCommand:
+        """Start a command, with KUBECONFIG and NODE_NAME set. No shell is involved.
+
+        In its arguments and in `env`, {root}, {plugin_directory}, {cdi_directory}, {kubeconfig}
+        and {node_name} stand for this kubelet's.
+        """
+        words = shlex.split(command) if isinstance(command, str) else map(os.fspath, command)
+        if not (arguments := [self._fill(word) for word in words]):
+            raise ConfigError("the command is empty", "name a program")
+        added = {"KUBECONFIG": "{kubeconfig}", "NODE_NAME": "{node_name}", **(env or {})}
+        environment = {**os.environ, **{name: self._fill(text) for name, text in added.items()}}
+        spawned = SpawnedCommand(arguments, environment, self.timeout)
+        self._plugins.append(spawned)
+        self._cleanup.push_async_callback(spawned.close)
+        await spawned.start()
+        return spawned
+
+    async def reboot(self) -> None:
+        """Also restarts the running plugins, which are back before pods are admitted again.
+
+        On a real node they come later. To see what that does, stop them first.
+        """
+        if not (running := [plugin for plugin in self._plugins if plugin.running]):
+            return await super().reboot()
+        await self.stop()
+        for plugin in running:
+            await (plugin.kill() if isinstance(plugin, SpawnedCommand) else plugin.stop())
+        needed = [pod for pod in self.pods if pod.phase == "Running"]
+        self._plugins_are_back = back = asyncio.Event()
+        try:
+            await super().reboot()
+            for plugin in running:
+                await plugin.start()
+            with contextlib.suppress(WaitTimeout):  # the pods will say what is missing
+                for pod in needed:
+                    for name in pod.demand:
+                        await self.wait_for_resource(name, healthy=0)
+                    for driver in {r["driver"] for claim in pod.claims for r in claim.results}:
+                        await self.wait_for_driver(driver, devices=0)
+        finally:
+            self._plugins_are_back = None
+            back.set()
+
+    async def _before_first_admission(self) -> None:
+        if back := self._plugins_are_back:
+            await back.wait()
+        else:
+            await super()._before_first_admission()
+
+    def _troubles(self) -> list[str]:
+        return [plugin.trouble for plugin in self._plugins if plugin.trouble]
+
+    def _fill(self, text: str) -> str:
+        return _PLACEHOLDER.sub(lambda match: str(getattr(self, match[1])), text)
+
+    async def _keep_looking(self) -> None:
+        """A wait may be for a plugin's status or output, whose changes are not kubelet events."""
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            self._journal.wake()

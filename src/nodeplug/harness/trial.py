@@ -1,0 +1,137 @@
+"""One pod's life against a driver, from registration to deletion: what `nodeplug try` shows."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nodeplug.harness.harness import Harness
+from nodeplug.harness.served import ServedDriver
+from nodeplug.kubelet import Claim, Pod, PodError, WaitTimeout
+from nodeplug.model.devices import Api
+from nodeplug.model.errors import ConfigError, DriverError, NodeplugError
+from nodeplug.plugin.driver import Driver
+from nodeplug.plugin.snapshot import Offer
+
+_WAIT_SECONDS = 60  # longer than the SDK's default deadlines, whose messages say more than ours
+_CLAIM_SECONDS = 2  # the slices are there already, so this is only for the search
+_DISCOVERY_FAILED = "discovery is failing: "
+_FIX = ". Fix: "
+
+
+@dataclass(frozen=True)
+class Trial:
+    kubernetes: str
+    offers: Sequence[Offer]
+    pod: Pod | None = None  # as it was before it was deleted
+    failure: NodeplugError | None = None
+
+
+async def run_trial(
+    driver: Driver,
+    api: Api,
+    host_root: Path,
+    kubernetes: str,
+    wanted: Mapping[str, int],
+    claim_config: Mapping[str, Any] | None,
+) -> Trial:
+    """Without `wanted`, the pod asks for one device of each resource that has one free."""
+    async with Harness(
+        kubernetes=kubernetes, host_root=host_root, timeout=_WAIT_SECONDS
+    ) as kubelet:
+        plugin = await kubelet.serve(driver, api=api, wait=False)
+        await _wait_ready(kubelet, plugin)
+        offers = plugin.snapshot.resources
+        trial = Trial(str(kubelet.version), list(offers.values()))
+        try:
+            counts = _demand(offers, wanted)
+            by_claim = {name: n for name, n in counts.items() if offers[name].api == "dra"}
+            if claim_config is not None and not by_claim:
+                raise ConfigError("only a claim can carry --claim-config", "add --api dra")
+            claims = await _claims(kubelet, driver, by_claim, claim_config, optional=not wanted)
+        except ConfigError as error:
+            return dataclasses.replace(trial, failure=error)
+        resources = {name: n for name, n in counts.items() if name not in by_claim}
+        pod = await kubelet.create_pod(resources, claims=claims, name="try")
+        failure: NodeplugError | None = None
+        try:
+            await kubelet.wait_for_pod(pod)
+        except PodError as error:
+            failure = error
+        seen = dataclasses.replace(trial, pod=copy.copy(pod))
+        try:
+            await kubelet.delete_pod(pod)  # so that the driver undoes what it prepared
+        except PodError as error:
+            failure = failure or error
+        return dataclasses.replace(seen, failure=failure)
+
+
+async def _wait_ready(kubelet: Harness, plugin: ServedDriver) -> None:
+    """The SDK waits out a failing `discover` or a kubelet without DRA. A person should not."""
+
+    def settled() -> bool:
+        reason = plugin.status.reason
+        if _DISCOVERY_FAILED in reason:
+            cause, _, fix = (
+                reason.partition(_DISCOVERY_FAILED)[2].partition("\n")[0].partition(_FIX)
+            )
+            raise DriverError(cause, fix)
+        if not kubelet.dra and any(e.kind == "socket" for e in kubelet.events):
+            raise ConfigError(f"Kubernetes {kubelet.version} has no DRA", "choose 1.32 or newer")
+        return plugin.status.ready
+
+    await kubelet.wait_until(settled, f"{plugin.driver.name} to be ready")
+    await plugin.wait_ready()
+
+
+def _demand(offers: Mapping[str, Offer], wanted: Mapping[str, int]) -> dict[str, int]:
+    healthy = {
+        name: sum(d.healthy for d in offer.devices.values()) for name, offer in offers.items()
+    }
+    if not wanted and not any(healthy.values()):
+        raise ConfigError("there is no healthy device to give a pod", "`nodeplug scan` says why")
+    counts = {} if wanted else {name: 1 for name, count in healthy.items() if count}
+    for given, count in wanted.items():
+        name = next((name for name in offers if given in (name, name.partition("/")[2])), None)
+        if name is None:
+            choice = f"choose one of: {', '.join(offers)}" if offers else "`nodeplug scan` says why"
+            raise ConfigError(f"there is no resource {given}", choice)
+        if count > healthy[name]:
+            raise ConfigError(
+                f"{name} has {healthy[name]} healthy devices, not {count}", "ask for fewer"
+            )
+        counts[name] = count
+    return counts
+
+
+async def _claims(
+    kubelet: Harness,
+    driver: Driver,
+    counts: Mapping[str, int],
+    config: Mapping[str, Any] | None,
+    *,
+    optional: bool,
+) -> list[Claim]:
+    """One for each resource. Partitions of one device may exclude each other, hence `optional`."""
+    claims: list[Claim] = []
+    for name, count in counts.items():
+        part = name.removeprefix(f"{driver.name}/")
+        try:
+            claims.append(
+                await kubelet.create_claim(
+                    driver.name,
+                    count=count,
+                    where=lambda device, part=part: device.attributes.get("resource") == part,
+                    config=config,
+                    timeout=_CLAIM_SECONDS,
+                )
+            )
+        except WaitTimeout:
+            if not (optional and claims):
+                raise ConfigError(
+                    f"{count} devices of {name} cannot be allocated together",
+                    "ask for fewer, or look at the devices' counters and taints",
+                ) from None
+    return claims
