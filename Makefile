@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Isrc src/nodeplug/wire/messages/*.proto
 
-.PHONY: demo test lint e2e bench soak generate generated-is-current
+.PHONY: demo test lint e2e bench soak generate generated-is-current docs manifests
 
 demo: $(INSTALLED)
 	$(BIN)/nodeplug try
@@ -19,9 +19,11 @@ lint: $(INSTALLED) generated-is-current
 	$(BIN)/lint-imports
 
 e2e: $(INSTALLED)
+	$(BIN)/python -m tests.interop
 	$(BIN)/python -m tests.e2e $(ARGS)
 
 bench: $(INSTALLED)
+	$(BIN)/python -m tests.interop
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(INSTALLED)
@@ -35,6 +37,12 @@ generated-is-current: $(INSTALLED)
 	$(PROTOC) --python_out=build/generated --pyi_out=build/generated
 	diff -r -x __pycache__ -x __init__.py -x '*.proto' \
 		build/generated/nodeplug/wire/messages src/nodeplug/wire/messages
+
+docs: $(INSTALLED)
+	$(BIN)/python -m tests.manual.commands_page
+
+manifests: $(INSTALLED)
+	$(BIN)/python -m tests.e2e.manifests
 
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
