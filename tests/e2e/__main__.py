@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.e2e import image
 from tests.e2e.cluster import programs, sandbox
 from tests.e2e.cluster.profiles import PROFILES
 from tests.e2e.plan import NO_CLUSTER, PYTEST, fixtures_by_profile
@@ -34,6 +35,19 @@ def install():
     programs.install_system_packages()
     for profile in PROFILES.values():
         programs.search_path(profile)
+    image.base_files()
+
+
+def build_images(directory):
+    """The exit status and the seconds taken. It needs the network, which no cluster has."""
+    started = time.monotonic()
+    archive = os.environ[image.ARCHIVE_VARIABLE] = f"{directory}/images.tar"
+    print("building the images", flush=True)
+    try:
+        image.build_images(archive)
+    except subprocess.SubprocessError as error:
+        print(error, file=sys.stderr)
+    return int(not os.path.exists(archive)), time.monotonic() - started
 
 
 def run_without_cluster(argv):
@@ -56,20 +70,23 @@ def run_in_cluster(argv, profile, logs):
         return sandbox.run_in_sandbox(argv, environment, LIMIT_SECONDS), time.monotonic() - started
 
 
-def main():
+def main(work):
     options, pytest_args = parse_arguments()
     if options.install:
         return install()
     if missing := sandbox.missing_requirements():
         return f"the end-to-end tests need {', '.join(missing)}"
     logs = Path(tempfile.mkdtemp(prefix="nodeplug-e2e-"))
-    fixtures = fixtures_by_profile(pytest_args, logs)
+    fixtures = fixtures_by_profile(pytest_args, Path(work))
     groups = [name for name in GROUPS if name in fixtures and name in (options.cluster or GROUPS)]
     if not groups:
         return f"the selected tests run only on: {', '.join(fixtures)}"
 
     argv = [*PYTEST, "-rfEs", *pytest_args]
     results = {}
+    needs_images = any("images" in fixtures[name] for name in groups)
+    if needs_images and image.ARCHIVE_VARIABLE not in os.environ:
+        results["images"] = build_images(work)
     for name in groups:
         print(f"\ncluster: {name}", flush=True)
         if name == NO_CLUSTER:
@@ -87,6 +104,7 @@ def main():
 
 
 try:
-    sys.exit(main())
+    with tempfile.TemporaryDirectory(prefix="nodeplug-e2e-") as work:
+        sys.exit(main(work))
 except (FileNotFoundError, subprocess.SubprocessError) as error:
     sys.exit(f"the end-to-end tests cannot run: {error}")

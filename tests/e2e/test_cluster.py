@@ -9,9 +9,9 @@ from tests.e2e.cluster.cleanup import clean
 
 @pytest.mark.cluster("1.21", "1.34")
 def test_clean_up_undoes_what_a_test_leaves(cluster):
-    pod = cluster.start_pod()
+    pod = cluster.start_pod(hostNetwork=False)
     cluster.wait_pod(pod)
-    assert cluster.exec(pod, "echo hello") == "hello\n"
+    assert cluster.exec(pod, "nc 192.0.2.1 443 </dev/null; echo hi") == "hi\n"
     sleeper = cluster.spawn("sleep", "600")
     device = cluster.make_device("zero")
     cluster.service_account_kubeconfig("someone")

@@ -15,7 +15,6 @@ DEVICE_CHECKPOINT = "kubelet_internal_checkpoint"
 
 def clean(cluster):
     revive(cluster)
-    unmount_below(cluster.scratch, cluster.kubelet_root / "plugins", cluster.cdi_directory)
     # Pods go first, since only a running driver can unprepare their claims.
     delete_all(cluster, "Pod")
     orderly = soon(lambda: not tenant_pods(cluster))
@@ -77,6 +76,7 @@ def remove_plugin_files(cluster):
         cluster.cdi_directory,
         cluster.scratch,
     ]
+    unmount_below(*directories)
     for directory in directories:
         for path in directory.glob("*"):
             if path.is_dir() and not path.is_symlink():

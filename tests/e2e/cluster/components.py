@@ -58,8 +58,10 @@ def accepts(path):
 
 
 def containerd(profile, logs):
-    network = {"cniVersion": "0.4.0", "name": "none", "plugins": [{"type": "loopback"}]}
-    (STATE / "cni/lo.conflist").write_text(json.dumps(network))
+    network = {"cniVersion": "0.3.1", "name": "pods", "plugins": [{"type": "veth"}]}
+    (STATE / "cni/pods.conflist").write_text(json.dumps(network))
+    for plugin in ("loopback", "veth"):
+        shutil.copy(Path(__file__).with_name("cni.sh"), STATE / "cni" / plugin)
     runc = STATE / "runc"  # --rootless makes runc accept the read-only cgroups
     runc.write_text(f'#!/bin/sh\nexec {shutil.which("runc")} --rootless=true "$@"\n')
     runc.chmod(0o755)
@@ -74,6 +76,7 @@ def containerd(profile, logs):
         disable_apparmor = true
         disable_hugetlb_controller = true
         restrict_oom_score_adj = true
+        cni.bin_dir = "{STATE}/cni"
         cni.conf_dir = "{STATE}/cni"
         [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
         runtime_type = "io.containerd.runc.v2"

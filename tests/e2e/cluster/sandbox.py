@@ -1,6 +1,6 @@
 """New mount, network, PID, UTS and IPC namespaces, which hold a cluster and end with it.
 
-The host's cgroups, sysctls and /var/lib are never written, and the network has only `lo`. So no
+The host's cgroups, sysctls and /var/lib are never written, and the network leads nowhere. No
 cgroup limit or device permission is enforced. There is no user namespace, because runc cannot
 rename a device inside one.
 """

@@ -78,7 +78,7 @@ class Workloads(Api):
         }
         spec = {
             "containers": [container],
-            "hostNetwork": True,  # the cluster has no pod network
+            "hostNetwork": True,  # starts sooner
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 1,
             "automountServiceAccountToken": False,

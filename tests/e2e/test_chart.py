@@ -1,0 +1,292 @@
+"""The image, the chart, the manifests and the examples, used as the manual says."""
+
+import itertools
+import os
+
+import pytest
+import yaml
+
+from tests.e2e.cluster import ApiError
+from tests.e2e.cluster.busybox import IMAGE
+from tests.e2e.image import ARCHIVE_VARIABLE
+from tests.e2e.manifests import CHART, DEPLOY, helm
+from tests.manual.samples import manifest_samples
+
+pytestmark = pytest.mark.timeout(400)
+
+NAMESPACE = "kube-system"
+SELECTOR = "app.kubernetes.io/name=nodeplug"
+DRIVER_VALUES = yaml.safe_load((DEPLOY / "examples/driver/values.yaml").read_text())
+CHART_KINDS = ["DaemonSet", "ConfigMap", "ServiceAccount", "ClusterRole", "ClusterRoleBinding"]
+DRA_KINDS = ["DeviceClass", "ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"]
+
+
+@pytest.fixture(scope="session")
+def images(booted_cluster):
+    booted_cluster.load_image(os.environ[ARCHIVE_VARIABLE])
+
+
+class Release:
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.installed = False
+
+    def apply(self, values):
+        self.installed = True
+        helm("upgrade", "--install", "nodeplug", CHART, f"--namespace={NAMESPACE}", values=values)
+
+    def pods(self):
+        return self.cluster.list("Pod", NAMESPACE, labelSelector=SELECTOR)
+
+    def ready_pod(self):
+        """The one pod, once a rollout is complete."""
+        daemons = self.cluster.get("DaemonSet", "nodeplug", NAMESPACE)
+        generation = str(daemons["metadata"]["generation"])
+        pods = self.pods()
+        current = [pod["metadata"]["labels"]["pod-template-generation"] for pod in pods]
+        statuses = pods[0]["status"].get("containerStatuses") if current == [generation] else None
+        return pods[0] if statuses and statuses[0]["ready"] else None
+
+    def wait_ready(self):
+        return self.cluster.wait_for(self.ready_pod, "a ready pod", 120, explain=self.describe)
+
+    def describe(self):
+        names = [pod["metadata"]["name"] for pod in self.pods()]
+        logs = [self.cluster.pod_logs(name, "nodeplug", NAMESPACE) for name in names]
+        return "\n".join([*self.cluster.events(), *logs])
+
+    def uninstall(self):
+        helm("uninstall", "nodeplug", f"--namespace={NAMESPACE}")
+        self.installed = False
+        self.cluster.wait_for(lambda: not self.pods(), "the end of the plugin's pod")
+
+
+@pytest.fixture
+def release(cluster, images):
+    release = Release(cluster)
+    yield release
+    if release.installed:
+        release.uninstall()
+
+
+def device(name):
+    paths = [{"path": "/dev/zero", "mountPath": f"/dev/{name}"}]
+    return {"name": name, "groups": [{"count": 4, "paths": paths}]}
+
+
+def sliced_resources(cluster):
+    devices = [one for found in cluster.slices() for one in found["spec"].get("devices", [])]
+    return {one.get("basic", one)["attributes"]["resource"]["string"] for one in devices}
+
+
+claim_numbers = itertools.count()
+
+
+def run_with(cluster, api, resource, script):
+    """A pod's output. Under either API it waits, Pending, until the device is offered."""
+    if api == "device-plugin":
+        return cluster.run_pod(script, resources={resource: 1})
+    claim = f"claim-{next(claim_numbers)}"
+    cluster.claim(claim, ".".join(reversed(resource.split("/"))))
+    return cluster.run_pod(script, claims=[claim])
+
+
+def reads_from(cluster, api, name):
+    return run_with(cluster, api, f"devic.es/{name}", f"head -c3 /dev/{name} | wc -c") == "3\n"
+
+
+def install_and_reconfigure(cluster, release, api):
+    """Returns the values in force."""
+    first = device("first")
+    second = device("second")
+    second["groups"][0]["paths"][0]["path"] = "/dev/full"
+    release.apply({"api": api, "devices": [first]})
+    pod = release.wait_ready()["metadata"]
+    assert reads_from(cluster, api, "first")
+
+    values = {"api": api, "devices": [first, second]}
+    release.apply(values)
+    # Any change to a pod makes the kubelet refresh its volumes now, not within a minute.
+    for attempt in itertools.count():
+        patch = {"metadata": {"annotations": {"refresh": str(attempt)}}}
+        cluster.patch("Pod", pod["name"], patch, namespace=NAMESPACE)
+        assert reads_from(cluster, api, "first")
+        if offers(cluster, api, "second"):
+            break
+    assert reads_from(cluster, api, "second")
+    now = release.ready_pod()
+    assert now["metadata"]["uid"] == pod["uid"]
+    assert now["status"]["containerStatuses"][0]["restartCount"] == 0
+    return values
+
+
+def offers(cluster, api, name):
+    if api == "dra":
+        return name in sliced_resources(cluster)
+    return cluster.allocatable(f"devic.es/{name}") > 0
+
+
+def assert_nothing_left(cluster):
+    for kind in CHART_KINDS + DRA_KINDS:
+        assert cluster.list(kind, None, labelSelector=SELECTOR) == []
+    assert [path for path in cluster.kubelet_root.glob("plugins*/**/*") if path.is_socket()] == []
+    sockets = [path.name for path in cluster.plugin_directory.iterdir() if path.is_socket()]
+    assert sockets == ["kubelet.sock"]
+    assert list(cluster.cdi_directory.iterdir()) == []
+
+
+def test_life_of_a_device_plugin_release(cluster, release):
+    values = install_and_reconfigure(cluster, release, "device-plugin")
+    holder = cluster.start_pod(resources={"devic.es/first": 1})
+    cluster.wait_pod(holder)
+    old = release.ready_pod()["metadata"]["uid"]
+
+    release.apply(values | {"logLevel": "debug"})
+    served = 0
+    while not (served and release.ready_pod()):
+        assert cluster.run_pod("echo unhindered") == "unhindered\n"
+        # Between two instances the node has no devices, and the kubelet refuses, for good, a pod
+        # that the scheduler had just sent. A controller would make another.
+        name = cluster.start_pod("test -c /dev/first", resources={"devic.es/first": 1})
+        status = cluster.wait_for(lambda name=name: final_status(cluster, name), "the pod's end")
+        if status["phase"] == "Succeeded":
+            served += 1
+        else:
+            assert status.get("reason") in ("UnexpectedAdmissionError", "OutOfdevic.es/first")
+        cluster.delete("Pod", name)
+    assert release.ready_pod()["metadata"]["uid"] != old
+    assert reads_from(cluster, "device-plugin", "first")
+    assert cluster.exec(holder, "head -c3 /dev/first | wc -c") == "3\n"
+
+    release.uninstall()
+    cluster.wait_allocatable("devic.es/first", 0)
+    assert_nothing_left(cluster)
+
+
+def final_status(cluster, pod):
+    status = cluster.get("Pod", pod)["status"]
+    return status["phase"] in ("Succeeded", "Failed") and status
+
+
+def test_life_of_a_dra_release(cluster, release):
+    values = install_and_reconfigure(cluster, release, "dra")
+    cluster.claim("held", "first.devic.es")
+    holder = cluster.start_pod(claims=["held"])
+    cluster.wait_pod(holder)
+    old = release.ready_pod()["metadata"]["uid"]
+    slices = {found["metadata"]["uid"] for found in cluster.slices()}
+
+    release.apply(values | {"logLevel": "debug"})
+    assert reads_from(cluster, "dra", "first")
+    while not release.ready_pod():
+        assert reads_from(cluster, "dra", "first")
+    assert release.ready_pod()["metadata"]["uid"] != old
+    assert {found["metadata"]["uid"] for found in cluster.slices()} == slices
+    cluster.delete("Pod", holder)  # the new instance unprepares what the old one prepared
+
+    release.uninstall()
+    assert_nothing_left(cluster)
+    assert list(cluster.kubelet_root.glob("plugins/devic.es/claims/*.json")) == []
+    cluster.wait_for(lambda: not cluster.slices(), "the kubelet to wipe the slices", 120)
+
+
+@pytest.mark.cluster("1.21", "1.32", "1.34-moved-root")
+def test_driver_image_is_ours_plus_one_file(cluster, release):
+    api = "dra" if cluster.profile.minor >= 32 else "device-plugin"
+    release.apply(DRIVER_VALUES | {"api": api, "kubeletRoot": str(cluster.kubelet_root)})
+    release.wait_ready()
+    output = run_with(cluster, api, "example.ai/foo", "test -c /dev/foo${FOO#foo-}; echo $FOO")
+    assert output.startswith("foo-")
+
+
+def example(path):
+    """With the test cluster's busybox, and a device that every machine has in FUSE's place."""
+    text = path.read_text().replace("image: busybox", f"image: {IMAGE}")
+    return text.replace("path: /dev/fuse", "{path: /dev/zero, mountPath: /dev/fuse}")
+
+
+@pytest.mark.parametrize(
+    ("api", "examples"),
+    [("device-plugin", ["pod"]), ("dra", ["claim-template", "shared-claim"])],
+    ids=["device-plugin", "dra"],
+)
+def test_plain_manifest_serves_the_examples(cluster, images, api, examples):
+    cluster.apply(example(DEPLOY / f"{api}.yaml"))
+    Release(cluster).wait_ready()
+    for name in examples:
+        cluster.apply(example(DEPLOY / f"examples/{name}.yaml"))
+    pods = [pod["metadata"]["name"] for pod in cluster.list("Pod")]
+    assert pods
+    for pod in pods:
+        cluster.wait_pod(pod, "Succeeded")
+        assert cluster.pod_logs(pod).startswith("crw")
+    for pod in pods:
+        cluster.delete("Pod", pod)
+
+
+def test_manifests_in_the_manual_are_valid(cluster):
+    samples = manifest_samples()
+    assert samples
+    for number, sample in enumerate(samples):
+        for index, document in enumerate(yaml.safe_load_all(sample.text)):
+            # Another project's objects, such as KubeVirt's, have no schema here.
+            if cluster.serves(document["kind"]):
+                path = cluster.scratch / f"{sample.page.stem}-{number}-{index}.yaml"
+                path.write_text(yaml.safe_dump(document))
+                cluster.kubectl("create", "--dry-run=server", "--filename", path)
+
+
+def slice_on(node, driver="example.ai"):
+    pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": driver, "nodeName": node, "pool": pool}
+    metadata = {"name": f"{node}-{driver}"}
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceSlice",
+        "metadata": metadata,
+        "spec": spec,
+    }
+
+
+def token_of(cluster, pod=None):
+    bound = {"boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": pod}} if pod else {}
+    path = cluster.path("ServiceAccount", "nodeplug", NAMESPACE) + "/token"
+    return cluster.request("POST", path, {"spec": bound}).json()["status"]["token"]
+
+
+def test_service_account_writes_only_for_its_own_node(cluster, release):
+    release.apply(DRIVER_VALUES | {"driver": DRIVER_VALUES["driver"] | {"writesStatus": True}})
+    token = token_of(cluster, release.wait_ready()["metadata"]["name"])
+
+    def refusal(method, path, body=None, token=token):
+        try:
+            cluster.request(method, path, body, token, dryRun="All")
+        except ApiError as error:
+            return str(error)
+        return ""
+
+    slices, own_only = cluster.path("ResourceSlice"), "only the slices of example.ai on node node-1"
+    cluster.wait_for(lambda: refusal("POST", slices, slice_on("node-2")), "the policy to apply")
+    assert own_only in refusal("POST", slices, slice_on("node-2"))
+    assert own_only in refusal("POST", slices, slice_on("node-1", "other.example"))
+    assert refusal("POST", slices, slice_on("node-1")) == ""
+    assert "not bound to a pod" in refusal("POST", slices, slice_on("node-1"), token_of(cluster))
+    foreign = cluster.apply(slice_on("node-2"))
+    assert own_only in refusal("PUT", f"{slices}/node-2-example.ai", foreign)
+    assert own_only in refusal("DELETE", f"{slices}/node-2-example.ai")
+    assert "forbidden" in refusal("GET", cluster.path("Secret"))
+
+    cluster.claim("here", "foo.example.ai")
+    holder = cluster.start_pod(claims=["here"])
+    cluster.wait_pod(holder)
+    claim = cluster.get("ResourceClaim", "here")
+    result = claim["status"]["allocation"]["devices"]["results"][0]
+    claim["status"]["devices"] = [{key: result[key] for key in ("driver", "pool", "device")}]
+    status = cluster.path("ResourceClaim", "here") + "/status"
+    assert refusal("PUT", status, claim) == ""
+    claim["status"]["reservedFor"] = []
+    assert "only the status of example.ai's devices" in refusal("PUT", status, claim)
+    unallocated = cluster.claim("elsewhere", "foo.example.ai")
+    status = cluster.path("ResourceClaim", "elsewhere") + "/status"
+    assert "only the status of example.ai's devices" in refusal("PUT", status, unallocated)
+    cluster.delete("Pod", holder)
