@@ -229,7 +229,8 @@ class ResourceEntry(Section):
         known = ["id", "path", "containerPath"]
         for bus in sorted({match.bus for group in self.groups for match in group.match}):
             known += [fact for fact in FACTS[bus] if fact not in known]
-        for variable, template in (self.env or {}).items():
+        understood = all(group.paths or group.usb or group.match for group in self.groups)
+        for variable, template in self.env.items() if self.env and understood else ():
             for name in values.placeholders(template):
                 if name not in known:
                     cause = f"{variable} uses {{{name}}}, which is no fact of these devices"
@@ -239,10 +240,13 @@ class ResourceEntry(Section):
             problems.error(self.place, cause, "lower them")
 
 
+RESOURCES = ListOf(Record(ResourceEntry))
+
+
 @dataclass(frozen=True, kw_only=True)
 class File(Section):
     devices: tuple[ResourceEntry, ...] = setting(
-        ListOf(Record(ResourceEntry)), "The resources to offer.", (), keys="devices device"
+        RESOURCES, "The resources to offer.", (), keys="devices device"
     )
     domain: str | None = setting(values.DOMAIN, "The resources' domain; devic.es by default.", None)
     api: Api | None = setting(API, "The API of resources that name none.", None)

@@ -129,6 +129,8 @@ def _parse_yaml(text: str, source: str, language: str) -> Node:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = mark.line + 1 if mark else 1
+        if "nesting depth" in str(error):  # libyaml reads ahead, and has a limit of its own
+            raise too_deep(Place(source, line)) from None
         written = "".join(text.split("\n")[line - 1 : line])
         raise Problem(
             Place(source, line),

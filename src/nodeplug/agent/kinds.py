@@ -105,7 +105,8 @@ class ListOf:
         nodes = node.items if isinstance(node, Items) else [node]
         key = f"an item of {key}"
         items = tuple(read(self.item, n, key, problems) for n in nodes if not is_null(n))
-        return None if None in items else items
+        valid = tuple(item for item in items if item is not None)  # these are checked further
+        return None if items and not valid else valid
 
     def schema(self) -> Schema:
         listed = {"type": "array", "items": self.item.schema()}
@@ -169,7 +170,6 @@ class Record:
     def read(self, node: Node, key: str, problems: Problems) -> Any:
         values: dict[str, Any] = {}
         seen: dict[str, Place] = {}
-        errors = len(problems.errors)
         for name, value in _pairs(node, key, f"{next(iter(self._fields))}: ..."):
             if not (known := self._keys.get(name.text.strip().lower())):
                 self._unknown(name, problems)
@@ -185,10 +185,13 @@ class Record:
             if (field := self._fields[required]).name not in values:
                 fix = "give it a value, quoted if it is 'null'" if field.name in seen else "add it"
                 problems.error(node.place, f"{key} has no {required}", fix)
-        if len(problems.errors) > errors:
+        valid = {name: value for name, value in values.items() if value is not None}
+        if any(self._fields[required].name not in valid for required in self._required):
             return None
-        section = self._section(place=node.place, **values)
-        section.check(problems)
+        # Even with a setting left out, the section can reveal mistakes in those around it.
+        section = self._section(place=node.place, **valid)
+        if len(valid) == len(values):
+            section.check(problems)
         return section
 
     def _unknown(self, key: Scalar, problems: Problems) -> None:

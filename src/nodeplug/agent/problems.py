@@ -67,6 +67,8 @@ def suggest(word: str, choices: list[str]) -> str:
     from difflib import get_close_matches
 
     by_lower = {choice.lower(): choice for choice in choices}
-    if close := get_close_matches(word.lower()[:_MAX_QUOTED], by_lower, n=1):
+    word = word.lower()[:_MAX_QUOTED]
+    longer = [choice for choice in by_lower if len(word) > 2 and choice.startswith(word)]
+    if close := longer or get_close_matches(word, by_lower, n=1):
         return f"did you mean {by_lower[close[0]]!r}?"
     return f"use one of {', '.join(choices)}"

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from nodeplug.agent import values
-from nodeplug.agent.config import API, LOG_LEVEL, File, ResourceEntry
+from nodeplug.agent.config import API, LOG_LEVEL, RESOURCES, File, ResourceEntry
 from nodeplug.agent.document import MAX_BYTES, Node, Pairs, Scalar, parse
-from nodeplug.agent.kinds import Kind, ListOf, Record, read
+from nodeplug.agent.kinds import Kind, Record, read
 from nodeplug.agent.problems import Place, Problem, Problems
 from nodeplug.model.devices import Api
 
@@ -81,8 +81,7 @@ class Sources:
             replace(e, name=e.name if "/" in e.name else f"{domain}/{e.name}", api=e.api or api)
             for e in entries
         )
-        if not problems.errors:
-            _check_together(resources, domain, problems)
+        _check_together(resources, domain, problems)
         if not resources and not problems.errors:
             problems.error(
                 Place(str(self.file), 1) if self.file else Place("configuration"),
@@ -106,7 +105,7 @@ class Sources:
         for number, text in enumerate(self.devices, 1):
             source = f"--device #{number}" if len(self.devices) > 1 else "--device"
             if node := _parse(os.fsencode(text), source, "", problems):
-                entries += read(ListOf(Record(ResourceEntry)), node, "--device", problems) or ()
+                entries += read(RESOURCES, node, "--device", problems) or ()
         return entries
 
 

@@ -26,8 +26,8 @@ from nodeplug.model.text import printable
 
 _HUB = "09"
 _WARNINGS = {
-    "block": "Keep this only if the host does not use the disk.",
-    "input": "A pod with this can read what is typed on it.",
+    "block": "A disk: keep this only if the host does not use it.",
+    "input": "An input device: a pod with it can read what is typed.",
 }
 
 
@@ -54,7 +54,8 @@ def _entries(host: Host, domain: str, api: Api | None) -> list[tuple[list[str], 
     for hardware, subsystems in (*_usb(host), *_pci(host)):
         entry = _entry(hardware, subsystems, domain, api)
         warnings = [_WARNINGS[subsystem] for subsystem in subsystems if subsystem in _WARNINGS]
-        found.setdefault(entry["name"], (warnings, entry))[0].insert(0, describe(hardware))
+        comments, _ = found.setdefault(entry["name"], (warnings, entry))
+        comments.append(describe(hardware))
         covered.update(path for paths in sysfs.nodes(hardware).values() for path in paths)
     return [*found.values(), *(([], entry) for entry in usual_entries(host, skip=covered))]
 
@@ -96,6 +97,7 @@ def _entry(hardware: Hardware, subsystems: list[str], domain: str, api: Api | No
     if hardware.bus == "pci" and hardware.drivers:
         match["driver"] = hardware.drivers[0]  # the same model may be on the host's and on VFIO
     if subsystems == ["vfio"] and api != "dra":
+        name = entry["name"] = name.replace("-", "_")  # shells drop variables with a hyphen
         variable = re.sub("[/.]", "_", f"PCI_RESOURCE_{domain}/{name}".upper())  # KubeVirt's rule
         entry["env"] = {variable: "{address}"}
     return {**entry, "groups": [{"match": match, "expose": expose}]}

@@ -40,9 +40,11 @@ def survey(
                 units.append(unit)
         if last := before.get(resource.name):
             units += _unplugged(last, resource, taken, host)
-        if sum(unit.group.count for unit in units) > MAX_DEVICES:
+        if sum(len(unit.copies) for unit in units) > MAX_DEVICES:
             units = list(_first_that_fit(units))
-            notes.append(f"only the first {MAX_DEVICES} devices fit. Fix: lower count")
+            notes.append(
+                f"it has more than {MAX_DEVICES} devices, so some are left out. Fix: lower count"
+            )
         if last and (last.resource, last.units) == (resource, units):
             devices = last.devices
         else:
@@ -52,14 +54,18 @@ def survey(
 
 
 def _find(resource: ResourceEntry, host: Host) -> list[Unit]:
-    """Where groups overlap the later one wins, as in generic-device-plugin."""
-    units: dict[str, Unit] = {}
+    """Where groups overlap the later one wins each ID, as in generic-device-plugin."""
+    units: dict[str, list[Unit]] = {}
     for group in resource.groups:
         for unit in _units(group, host):
-            if (earlier := units.get(unit.key)) and earlier.group.count > group.count:
-                unit = replace(unit, group=replace(group, count=earlier.group.count))
-            units[unit.key] = unit
-    return list(units.values())
+            earlier = units.get(unit.key, [])
+            outlasting = [
+                replace(other, first_copy=max(other.first_copy, group.count))
+                for other in earlier
+                if other.group.count > group.count
+            ]
+            units[unit.key] = [unit, *outlasting]
+    return [unit for overlapping in units.values() for unit in overlapping]
 
 
 def _units(group: Group, host: Host) -> Iterator[Unit]:
@@ -85,7 +91,7 @@ def _unplugged(last: Offer, resource: ResourceEntry, taken: set[str], host: Host
 def _first_that_fit(units: Sequence[Unit]) -> Iterator[Unit]:
     room = MAX_DEVICES
     for unit in units:
-        if (room := room - unit.group.count) < 0:
+        if (room := room - len(unit.copies)) < 0:
             return
         yield unit
 

@@ -29,7 +29,7 @@ _TOKEN = re.compile(
 
 def parse_toml(text: str, source: str) -> Node:
     scanner = _Scanner(source)
-    skeleton = _load(_TOKEN.sub(scanner.replace, text), Place(source, 1))
+    skeleton = _load(_TOKEN.sub(scanner.replace, text), scanner.lines)
     return _restore(skeleton, scanner.scalars, Place(source, 1), 0)
 
 
@@ -37,6 +37,7 @@ class _Scanner:
     def __init__(self, source: str) -> None:
         self.scalars: list[Scalar] = []
         self._place = Place(source, 1)
+        self.lines = [self._place]  # where each line of what is left began
         self._open: list[str] = []  # arrays and inline tables
         self._in_value = False
         self._dots = 0
@@ -52,6 +53,7 @@ class _Scanner:
             quoted = token.lastgroup == "string"
             self.scalars.append(Scalar(place, _unquote(text, place) if quoted else text, quoted))
             return f" {len(self.scalars) - 1} "
+        self.lines += [self._place] * text.count("\n")
         self._follow(text)
         if len(self._open) + self._dots > MAX_DEPTH:
             raise too_deep(place)
@@ -74,18 +76,17 @@ class _Scanner:
 def _unquote(text: str, place: Place) -> str:
     if "\\" not in text and "\n" not in text and text.count(text[0]) == 2 and text[-1] == text[0]:
         return text[1:-1]
-    return str(_load(f"value = {text}", place)["value"])
+    return str(_load(f"value = {text}", [place])["value"])
 
 
-def _load(text: str, start: Place) -> dict[str, Any]:
+def _load(text: str, lines: list[Place]) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         cause, _, where = str(error).rpartition(" (at ")
         found = re.match(r"line (\d+)", where)
-        lines = int(found[1]) - 1 if found else text.count("\n")
         raise Problem(
-            start._replace(line=start.line + lines),
+            lines[: int(found[1])][-1] if found else lines[-1],
             f"this is not valid TOML: {cause}",
             "check the quotes, commas and brackets here and just before",
         ) from None

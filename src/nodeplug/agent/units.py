@@ -33,6 +33,7 @@ class Unit:
 
     key: what its IDs are made from: its paths, or the hardware's port, address or serial.
     reason: why it is unhealthy, if it is.
+    first_copy: those before it belong to a later group that found the same.
     """
 
     key: str
@@ -42,6 +43,11 @@ class Unit:
     hardware: sysfs.Hardware | None = None
     facts: Mapping[str, str | int] = field(default_factory=dict)
     reason: str = ""
+    first_copy: int = 0
+
+    @property
+    def copies(self) -> range:
+        return range(self.first_copy, self.group.count)
 
     def id(self, copy: int) -> str:
         """The kubelet remembers these, so neither scheme can ever change."""
@@ -52,7 +58,9 @@ class Unit:
         return hashlib.sha1(f"{copy}{self.key}".encode(), usedforsecurity=False).hexdigest()
 
     def is_hardware_with(self, device_id: str) -> bool:
-        return self.hardware is not None and self.key == re.sub("#[0-9]+$", "", device_id)
+        suffix = re.search("#([0-9]{1,9})$", device_id)
+        copy = int(suffix[1]) if suffix else 0
+        return self.hardware is not None and copy in self.copies and self.id(copy) == device_id
 
     def env(self, resource: ResourceEntry, device_id: str) -> dict[str, str]:
         if not resource.env:
@@ -64,7 +72,7 @@ class Unit:
         facts = self._all_facts() if resource.api == "dra" else {}
         facts.pop("containerPath", None)
         attributes = {name: _shorten(v) if isinstance(v, str) else v for name, v in facts.items()}
-        for device_id in map(self.id, range(self.group.count)):
+        for device_id in map(self.id, self.copies):
             yield Device(
                 device_id,
                 resource=resource.name,

@@ -43,7 +43,7 @@ def command(suggest: bool, as_json: bool, **flags: Any) -> None:
     if suggest:
         _suggest(as_json, **flags)
         return
-    logging.getLogger("nodeplug.agent").setLevel(logging.ERROR)  # the report says all of it
+    logging.getLogger("nodeplug.agent").addHandler(logging.NullHandler())  # the report says it all
     with contextlib.redirect_stdout(sys.stderr):  # what a driver prints must not spoil the JSON
         target = load_target(**flags)
         snapshot = run_until_signal(scan_once(target.driver, target.api, target.host_root))

@@ -1,0 +1,19 @@
+import pytest
+
+from tests.agent.trees import Tree
+
+
+@pytest.fixture(autouse=True)
+def no_searched_file(monkeypatch):
+    monkeypatch.setattr("nodeplug.agent.sources.SEARCHED", ())
+
+
+@pytest.fixture
+def tree(scratch):
+    return Tree(scratch / "host")
+
+
+@pytest.fixture(scope="session")
+def booted(tmp_path_factory):
+    """For tests that only read."""
+    return Tree(tmp_path_factory.mktemp("booted"))
