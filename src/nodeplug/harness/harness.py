@@ -87,7 +87,7 @@ class Harness(Kubelet):
         In its arguments and in `env`, {root}, {plugin_directory}, {cdi_directory}, {kubeconfig}
         and {node_name} stand for this kubelet's.
         """
-        words = shlex.split(command) if isinstance(command, str) else map(os.fspath, command)
+        words = shlex.split(command) if isinstance(command, str) else map(str, command)
         if not (arguments := [self._fill(word) for word in words]):
             raise ConfigError("the command is empty", "name a program")
         added = {"KUBECONFIG": "{kubeconfig}", "NODE_NAME": "{node_name}", **(env or {})}

@@ -154,6 +154,7 @@ class Kubelet(Node):
 
     async def create_claim(
         self,
+        /,
         *requests: str | Request,
         name: str | None = None,
         timeout: float | None = None,
