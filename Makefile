@@ -40,6 +40,7 @@ generated-is-current: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m tests.manual.commands_page
+	$(BIN)/python -m tests.check.catalogue_page
 
 manifests: $(INSTALLED)
 	$(BIN)/python -m tests.e2e.manifests
