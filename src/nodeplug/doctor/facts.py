@@ -13,6 +13,7 @@ from msgspec import Struct
 DRA_GATE = "DynamicResourceAllocation"
 DRA_PLUGIN = "DRAPlugin"
 DEVICE_PLUGIN = "DevicePlugin"
+PLUGIN_TYPES = (DRA_PLUGIN, DEVICE_PLUGIN, "CSIPlugin")
 
 SocketState = Literal["missing", "stale", "listening", "silent", "failing", "answering", "denied"]
 

@@ -150,9 +150,9 @@ def _findings(tally: _Tally) -> list[Finding]:
 def _explains(cause: Diagnosis, effect: Diagnosis) -> bool:
     if cause.id not in effect.follows:
         return False
-    # A socket and a driver's name cannot be compared, so only like subjects can rule a link out.
-    one, other = cause.subject, effect.subject
-    return not (one and other and one.startswith("/") == other.startswith("/") and one != other)
+    # Only two sockets can be told apart, and a pager may have cut either path short.
+    shorter, longer = sorted((cause.subject, effect.subject), key=len)
+    return not (shorter.startswith("/") and longer.startswith("/")) or longer.startswith(shorter)
 
 
 def _finding(group: list[_Repeats], cause: str) -> Finding:

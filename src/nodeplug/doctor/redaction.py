@@ -27,9 +27,12 @@ _SECRETS = [
         rf"(--[\w-]{{0,40}}(?:{_LABEL}) +)(?:{_VALUE})",
     )
 ]
+_CDI_NAME = re.compile(r"[\w.-]+/[\w.-]+=[\w.:-]+")
 
 
 def redact(text: str) -> str:
+    if _CDI_NAME.fullmatch(text):  # as in example.com/yubikey=a, which rules have to compare
+        return text
     for secret in _SECRETS:
         text = secret.sub(rf"\1{MARK}", text)
     return text

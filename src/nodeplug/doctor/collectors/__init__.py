@@ -12,7 +12,7 @@ from nodeplug.doctor.collectors import checkpoints, devices, kubelet, plugins, r
 from nodeplug.doctor.collectors.cluster import Cluster
 from nodeplug.doctor.collectors.host import Host, Unavailable
 from nodeplug.doctor.collectors.sources import AbandoningExecutor, Sources
-from nodeplug.doctor.facts import Facts
+from nodeplug.doctor.facts import Facts, Runtime
 from nodeplug.doctor.redaction import cleaned
 from nodeplug.host import layout
 from nodeplug.kube.client import Client
@@ -63,6 +63,8 @@ class _Collection:
             self._read_runtime(),
             self._read_version(),
         )
+        if facts.kubelet and not facts.kubelet_version:
+            self._sources.skip("kubelet-version", "It needs root, or the API server.")
         facts.skipped = sorted(self._sources.skipped, key=lambda skip: skip.id)
         return self._only_from_cluster() if self._is_another_node() else facts
 
@@ -76,6 +78,8 @@ class _Collection:
             beside = f"{options.kubelet_root}/{layout.DEVICE_PLUGINS}"  # as the embedded one has it
             if host.stat(f"{beside}/{layout.KUBELET_SOCKET}"):
                 facts.plugin_directory = beside
+                if host.stat(cdi := f"{options.kubelet_root}/cdi"):
+                    facts.runtime = Runtime("the embedded kubelet", "", True, [cdi])
         path = os.path.join(facts.plugin_directory, layout.KUBELET_SOCKET)
         facts.kubelet_socket, listener, _ = plugins.knock(host, path)
         process = kubelet.find(host, listener)
@@ -89,7 +93,7 @@ class _Collection:
     async def _read_version(self) -> None:
         if found := self._facts.kubelet:
             version = to_thread(kubelet.version, self._host, found.pid)
-            found.version = await self._sources.read("kubelet-version", version) or ""
+            found.version = await self._sources.read("kubelet-program", version) or ""
 
     async def _read_sockets(self) -> None:
         facts, read, patience = self._facts, self._sources.read, self._options.patience
@@ -121,9 +125,9 @@ class _Collection:
     async def _read_runtime(self) -> None:
         host, facts, read = self._host, self._facts, self._sources.read
         endpoint = facts.kubelet.runtime_endpoint if facts.kubelet else ""
-        facts.runtime = await read(
-            "runtime", runtime.settings(host, endpoint, self._options.patience)
-        )
+        if facts.runtime is None:
+            settings = runtime.settings(host, endpoint, self._options.patience)
+            facts.runtime = await read("runtime", settings)
         await self._node_read.wait()  # the runtime's version decides which specs it accepts
         version = facts.node.runtime_version if facts.node else ""
         facts.cdi = await read("cdi-specs", to_thread(runtime.specs, host, facts.runtime, version))
@@ -156,9 +160,9 @@ class _Collection:
 
     def _is_another_node(self) -> bool:
         node = self._facts.node
-        if not (node and node.boot_id and self._boot_id) or self._facts.node_name == self._own_name:
+        if self._options.kubelet_root or self._facts.node_name == self._own_name:
             return False
-        return node.boot_id != self._boot_id
+        return bool(node and node.boot_id and self._boot_id and node.boot_id != self._boot_id)
 
     def _only_from_cluster(self) -> Facts:
         """One machine's sockets beside another's slices would make for false findings."""

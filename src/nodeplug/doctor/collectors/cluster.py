@@ -15,6 +15,8 @@ from nodeplug.kube.errors import ApiError
 
 T = TypeVar("T")
 
+_CONFIRM_SECONDS = 2
+
 
 class Cluster:
     """Fills in the API server's part of `facts`."""
@@ -35,20 +37,22 @@ class Cluster:
         )
         if facts.dra_versions is None:
             return False
-        facts.node = await self._read("node", "get nodes", self._node())
+        facts.node = await self._read("node", "get nodes", self._node(), self._patience)
         return facts.node is not None
 
     async def read_rest(self) -> None:
         await asyncio.gather(self._read_pods(), self._read_dra(), self._read_kubelet())
 
-    async def _read(self, name: str, access: str, source: Awaitable[T]) -> T | None:
+    async def _read(
+        self, name: str, access: str, source: Awaitable[T], seconds: float | None = None
+    ) -> T | None:
         async def explained() -> T:
             try:
                 return await source
             except ApiError as error:
                 raise Unavailable(f"{error.cause}. It needs permission to {access}.") from None
 
-        return await self._sources.read(name, explained())
+        return await self._sources.read(name, explained(), seconds)
 
     async def _versions(self) -> list[str]:
         try:
@@ -147,7 +151,7 @@ class Cluster:
         """One dump may catch a healthy call in flight, so a second has to confirm it."""
         if not (first := await self._dump()):
             return []
-        await asyncio.sleep(self._patience * 2 / 3)
+        await asyncio.sleep(_CONFIRM_SECONDS)
         return [call for number, call in (await self._dump()).items() if number in first]
 
     async def _dump(self) -> dict[str, BlockedCall]:

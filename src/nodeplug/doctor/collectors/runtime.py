@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import tomllib
 from typing import Any
 
@@ -21,8 +22,8 @@ from nodeplug.wire.errors import RpcError
 from nodeplug.wire.messages.cri_pb2 import StatusRequest
 
 _DEFAULT_DIRECTORIES = [str(directory) for directory in layout.CDI_DIRECTORIES]
-_K3S = "/run/k3s/containerd/containerd.sock"
-_USUAL_ENDPOINTS = (_K3S, "/run/containerd/containerd.sock", "/run/crio/crio.sock")
+_CONTAINERD = "/run/containerd/containerd.sock"
+_USUAL_ENDPOINTS = ("/run/k3s/containerd/containerd.sock", "/run/crio/crio.sock", _CONTAINERD)
 # For each CDI version, the last release of a runtime that is known to read nothing newer.
 # Between two known releases this errs towards accepting a spec.
 _CDI_VERSIONS = {
@@ -65,7 +66,7 @@ async def settings(host: Host, endpoint: str, patience: float) -> Runtime:
 
 def _locate(host: Host, endpoint: str) -> tuple[str, list[str]]:
     """The runtime's socket, and its configuration files."""
-    endpoint = endpoint or next(filter(host.stat, _USUAL_ENDPOINTS), _USUAL_ENDPOINTS[1])
+    endpoint = endpoint or next(filter(host.stat, _USUAL_ENDPOINTS), _CONTAINERD)
     if "crio" in endpoint:
         return endpoint, ["/etc/crio/crio.conf", *host.glob("/etc/crio/crio.conf.d/*")]
     for pid, command in host.procfs.commands():
@@ -139,10 +140,20 @@ def specs(host: Host, runtime: Runtime | None, runtime_version: str) -> list[Cdi
                 read_by_runtime=path in read,
                 read_only=host.procfs.is_read_only(1, resolved),
                 devices=registry.names,
-                errors={f"{path}/{file.name}": error for file, error in registry.errors.items()},
+                errors={
+                    f"{path}/{file.name}": _without_excerpt(error)
+                    for file, error in registry.errors.items()
+                },
             )
         )
     return directories
+
+
+def _without_excerpt(error: str) -> str:
+    """A YAML error goes on to quote the file, whose environment values may be secret."""
+    first, _, rest = error.partition(' in "<')
+    line = re.search(r"line \d+", rest)
+    return f"{first}, at {line[0]}" if line else first
 
 
 def _highest(runtime_version: str) -> str:

@@ -21,9 +21,10 @@ class Sources:
     def skip(self, name: str, reason: str) -> None:
         self.skipped.append(Skip(name, reason))
 
-    async def read(self, name: str, source: Awaitable[T], seconds: float = 60) -> T | None:
+    async def read(self, name: str, source: Awaitable[T], seconds: float | None = None) -> T | None:
         """The source's value, or None with the reason noted."""
-        deadline = min(self._deadline, asyncio.get_running_loop().time() + seconds)
+        now = asyncio.get_running_loop().time()
+        deadline = min(self._deadline, now + seconds) if seconds else self._deadline
         try:
             async with asyncio.timeout_at(deadline):
                 return await source

@@ -1,6 +1,6 @@
 """Questions about the facts that several rules ask."""
 
-from nodeplug.doctor.facts import DRA_PLUGIN, Facts, Pod, Socket, parse_version
+from nodeplug.doctor.facts import DRA_PLUGIN, PLUGIN_TYPES, Facts, Pod, Socket, parse_version
 
 # A plugin needs a moment to register and publish, and the kubelet one to start a pod.
 STARTING_SECONDS = 3
@@ -41,7 +41,7 @@ def is_registered(facts: Facts, socket: Socket) -> bool | None:
         return False
     if socket.kind == "device-plugin":
         return socket.connected
-    if socket.type == DRA_PLUGIN and dra_gate(facts) is False:
+    if socket.type not in PLUGIN_TYPES or (socket.type == DRA_PLUGIN and dra_gate(facts) is False):
         return False
     if facts.metrics and facts.metrics.version:  # an empty answer proves nothing
         name = socket.path.removeprefix(facts.kubelet_root)  # the root may have a second name

@@ -1,7 +1,9 @@
 """Plugins as their sockets show them."""
 
+import re
+
 from nodeplug.diagnosis import explain
-from nodeplug.doctor.facts import DEVICE_PLUGIN, DRA_PLUGIN, Facts, Socket
+from nodeplug.doctor.facts import DRA_PLUGIN, PLUGIN_TYPES, Facts, Socket
 from nodeplug.doctor.report import count
 from nodeplug.doctor.rules import node
 from nodeplug.doctor.rules.rule import Problem, Problems, rule
@@ -110,13 +112,7 @@ def plugin_not_registered(facts: Facts) -> Problems:
         settled = socket.watched and socket.age > node.STARTING_SECONDS
         if not settled or socket.state not in ("answering", "failing"):
             continue
-        registered = node.is_registered(facts, socket)
-        refused = socket.kind == "registration" and socket.type not in (
-            DRA_PLUGIN,
-            DEVICE_PLUGIN,
-            "CSIPlugin",
-        )
-        if registered or (registered is None and not refused) or _has_known_cause(facts, socket):
+        if node.is_registered(facts, socket) is not False or _has_known_cause(facts, socket):
             continue
         evidence, fix = _why_unregistered(socket)
         yield Problem(
@@ -138,14 +134,17 @@ def _has_known_cause(facts: Facts, socket: Socket) -> bool:
 
 def _has_registered_twin(facts: Facts, socket: Socket) -> bool:
     """During a rolling update, a second instance may wait for the first to leave."""
-    return socket.process is not None and any(
-        other.process
-        and other.process.pid != socket.process.pid
-        and other.process.program == socket.process.program
-        and (other.kind, other.name) == (socket.kind, socket.name)
+    return any(
+        other.kind == socket.kind
+        and _stem(other) == _stem(socket)
         and node.is_registered(facts, other)
         for other in facts.sockets
     )
+
+
+def _stem(socket: Socket) -> str:
+    """A plugin's name, without the random part that tells its instances' sockets apart."""
+    return socket.name or re.sub(r"[-_.][0-9a-f-]{4,40}\.sock$", ".sock", _label(socket))
 
 
 def _why_unregistered(socket: Socket) -> tuple[str, str]:
@@ -162,7 +161,7 @@ def _why_unregistered(socket: Socket) -> tuple[str, str]:
             "Restart the plugin. It must call Register after every kubelet restart, and whenever "
             f"its ListAndWatch stream ends. {see_log}",
         )
-    if socket.type not in (DRA_PLUGIN, DEVICE_PLUGIN, "CSIPlugin"):
+    if socket.type not in PLUGIN_TYPES:
         return (
             f"The kubelet has no handler for its type, {socket.type!r}.",
             "Return exactly DRAPlugin, DevicePlugin or CSIPlugin as the type.",

@@ -53,7 +53,8 @@ def class_not_offered(facts: Facts) -> Problems:
             for name in set(choices) - known:  # one missing alternative fails the whole claim
                 waiting[name].append(claim.name)
     for name, claims in sorted(waiting.items())[:_MOST_NAMES]:
-        pods = [pod.name for pod in facts.pods or () if not set(claims).isdisjoint(pod.claims)]
+        unallocated = set(claims)
+        pods = [pod.name for pod in facts.pods or () if not unallocated.isdisjoint(pod.claims)]
         yield Problem(
             f"Claims ask for the DeviceClass {name}, which does not exist",
             [

@@ -1,0 +1,147 @@
+import gzip
+import io
+import json
+import tracemalloc
+
+import pytest
+
+from nodeplug.doctor.logs import read_log
+from nodeplug.doctor.redaction import redact
+
+SOCKET = "/var/lib/kubelet/plugins_registry/a.sock"
+GATE = (
+    f"RegisterPlugin error -- no handler registered for plugin type: DRAPlugin at socket {SOCKET}"
+)
+REFUSED = (
+    f'Err: desc = "transport: Error while dialing: dial unix {SOCKET}: connect: connection refused"'
+)
+KLOG = (
+    "I0520 10:00:00.000000 1 kubelet.go:1] all is well\n"
+    + f"E0520 10:00:01.000000 1 goroutinemap.go:150] Operation failed. err={json.dumps(GATE)}\n" * 3
+    + f"W0520 10:05:00.000000 1 logging.go:59] {REFUSED}\n"
+)
+
+
+def read(data):
+    return read_log(io.BytesIO(data.encode() if isinstance(data, str) else data), "log")
+
+
+def summary(report):
+    return [(finding.id, finding.severity) for finding in report.findings]
+
+
+def each_line(form):
+    return "".join(form(line) + "\n" for line in KLOG.splitlines())
+
+
+FORMS = {
+    "klog": KLOG,
+    "journalctl": each_line(lambda line: f"May 20 10:00:01 node-1 kubelet[9]: {line}"),
+    "json": each_line(lambda line: json.dumps({"ts": 1.5, "msg": line})),
+    "json with escaped slashes": each_line(lambda line: json.dumps(line).replace("/", "\\/")),
+    "pasted": "Hi, any ideas?\n```\n" + each_line(lambda line: f"> {line}") + "```\nThanks",
+    "one string": json.dumps(KLOG),
+    "a string in a string": json.dumps(json.dumps(KLOG)),
+    "a long string": json.dumps(("noise\n" * 500).join(KLOG.splitlines(keepends=True))),
+    "coloured by grep": KLOG.replace("handler", "\x1b[01;31m\x1b[Khandler\x1b[m\x1b[K"),
+    "windows": KLOG.replace("\n", "\r\n").encode("utf-16"),
+    "no last newline": KLOG.rstrip(),
+    "gzip": gzip.compress(KLOG.encode()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_cause_once_and_its_consequence_as_such(form):
+    report = read(FORMS[form])
+    assert summary(report) == [("dra-gate-off", "error"), ("socket-dead", "info")]
+    assert report.findings[0].evidence[1].startswith("Seen 3 times")
+    assert report.findings[0].evidence[2] == f"About {SOCKET}."
+    assert "consequence of dra-gate-off" in report.findings[1].title
+    assert report.skipped == []
+
+
+def test_lines_are_numbered():
+    report = read(KLOG)
+    assert report.subject == "log: 5 lines"
+    assert report.findings[0].evidence[0].startswith("Line 2: no handler registered")
+    assert report.findings[0].evidence[1] == "Seen 3 times, last on line 4."
+
+
+def test_another_dead_socket_is_not_blamed_on_the_cause():
+    report = read(KLOG + REFUSED.replace("a.sock", "b.sock"))
+    assert summary(report)[1:] == [("socket-dead", "warning"), ("socket-dead", "info")]
+
+
+def test_a_path_cut_short_by_a_pager_still_links_cause_and_consequence():
+    assert summary(read(f"{GATE[:-9]}>\n{REFUSED}"))[1] == ("socket-dead", "info")
+
+
+def test_a_consequence_may_be_logged_before_its_cause():
+    path = "/var/lib/kubelet/device-plugins/a.sock"
+    report = read(
+        f"dial unix {path}: connect: no such file or directory\n"
+        f'err="failed to dial device plugin: context deadline exceeded" path="{path}"\n'
+    )
+    assert summary(report) == [("registered-before-serving", "error"), ("socket-dead", "info")]
+
+
+@pytest.mark.parametrize("offset", [3060, 4080, 65_520, 200_000])
+def test_a_message_is_found_anywhere_in_a_very_long_line(offset):
+    assert summary(read("x" * offset + GATE + " y" * 5000)) == [("dra-gate-off", "error")]
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [(b"", "empty"), (bytes(range(256)) * 9, "not text"), (FORMS["gzip"][:-9], "stopped after")],
+)
+def test_what_cannot_be_read_does_not_look_clean(data, reason):
+    assert reason in read(data).skipped[0].reason
+
+
+def test_memory_does_not_grow_with_lines_subjects_or_line_length():
+    lines = "".join(f"{GATE}{number}x {'.' * 900}\n" for number in range(3000))
+    stream = io.BytesIO((lines + "z" * 3_000_000).encode())
+    tracemalloc.start()
+    try:
+        report = read_log(stream, "log")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert report.findings[0].evidence[1].startswith("Seen 3000 times")
+    assert peak < 1_000_000
+
+
+def test_a_quoted_line_carries_no_secret_and_no_control_character():
+    report = read(f"unlabelled-s3cret {GATE} \x1b]0;title\x07 password=s3cret".encode() + b" \xff")
+    quote = report.findings[0].evidence[0]
+    assert "s3cret" not in quote
+    assert quote.isprintable()
+    assert "\\x1b]0;title\\x07" in quote
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "token=s3cret",
+        "--client-secret s3cret",
+        '{"password": "a s3cret"}',
+        '{\\"apiKey\\":\\"s3cret\\"}',
+        "Authorization: Basic s3cret",
+        "sent Bearer s3cret.s3cret",
+        "client-key-data: s3cret",
+        "AWS_SECRET_ACCESS_KEY=s3cret",
+        "https://user:s3cret@example.com/",
+        "eyJhbGciOiJSUzI1NiJ9.s3cret.s3cret",
+        "join with s3cret.0123456789abcdef now",
+        "-----BEGIN EC PRIVATE KEY-----\ns3cret\n-----END EC PRIVATE KEY-----",
+        "LS0tLS1CRUdJTiBs3cret",
+    ],
+)
+def test_credentials_are_redacted(text):
+    assert "s3cret" not in redact(text)
+    assert redact(redact(text)) == redact(text)
+
+
+@pytest.mark.parametrize("text", [GATE, REFUSED, "example.com/yubikey=a", "a.io/token=c1-dev0"])
+def test_other_text_is_left_alone(text):
+    assert redact(text) == text
