@@ -47,7 +47,7 @@ class Server:
         return response.status, reply
 
     def survives(self, *request):
-        """The answer is success or a Status, and all that is stored can be written back as it is."""
+        """The answer is success or a Status, and what is stored can be written back as it is."""
         status, reply = self.send(*request)
         assert status < 300 or (reply["kind"], reply["code"]) == ("Status", status)
         for path in (self.slices, self.claims):

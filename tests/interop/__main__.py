@@ -2,5 +2,5 @@
 
 from tests.interop import build
 
-for name in ("device-plugin", "dra-driver"):
+for name in ("device-plugin", "dra-driver", "allocate-timer"):
     print(build(name))

@@ -7,6 +7,7 @@ from ipaddress import ip_address
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def make_certificates(address: str) -> Certificates:
             "kube-apiserver",
             server_key,
             x509.SubjectAlternativeName([x509.IPAddress(ip_address(address))]),
-            x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]),
+            x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
             x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key()),
         ),
         server_key=server_key.private_bytes(

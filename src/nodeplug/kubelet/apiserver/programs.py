@@ -29,7 +29,7 @@ class Program:
     async def kubernetes_minor(self) -> int:
         try:
             output = await asyncio.to_thread(
-                subprocess.check_output, [self._path, "--version"], text=True, timeout=30
+                lambda: subprocess.check_output([self._path, "--version"], text=True, timeout=30)
             )
         except (OSError, subprocess.SubprocessError) as error:
             raise ConfigError(f"cannot run {self._path}: {error}", _FIX) from None
