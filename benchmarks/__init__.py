@@ -1,0 +1,1 @@
+"""nodeplug's speed and size beside its peers'. docs/performance.md describes the method."""

@@ -1,0 +1,83 @@
+"""Measures nodeplug beside its peers, and prints Markdown tables. It needs Go.
+
+Example: python -m benchmarks allocate idle --generic-device-plugin ~/bin/generic-device-plugin
+"""
+
+import argparse
+import asyncio
+import os
+import platform
+import re
+import shutil
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import authoring, calls, fleet, idle, reaction, scale
+from benchmarks.contenders import Peers
+from nodeplug import NodeplugError
+from tests import interop
+from tests.e2e.cluster import programs
+
+BENCHMARKS = {
+    "hot-plug": reaction.hot_plug,
+    "kubelet-restart": reaction.kubelet_restart,
+    "wipe": reaction.wipe,
+    "start": reaction.start,
+    "allocate": calls.allocate,
+    "prepare": calls.prepare,
+    "idle": idle.idle,
+    "devices": scale.devices,
+    "claims": scale.claims,
+    "resources": scale.resources,
+    "burst": scale.burst,
+    "fleet": fleet.fleet,
+    "authoring": authoring.authoring,
+}
+NEED_A_REAL_API_SERVER = {"prepare", "fleet"}
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}")
+    parser.add_argument("--generic-device-plugin", metavar="PATH", help="also measure this binary")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    for program in filter(None, ("go", options.generic_device_plugin)):
+        if not shutil.which(program):
+            parser.error(f"{program} is not an executable")
+    return options
+
+
+def machine():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}, "
+        f"Linux {platform.release().partition('-')[0]}, Python {platform.python_version()}; "
+        f"load average {os.getloadavg()[0]:.1f} at the start."
+    )
+
+
+def main():
+    options = parse_arguments()
+    names = options.names or list(BENCHMARKS)
+    if NEED_A_REAL_API_SERVER & set(names) and "KUBEBUILDER_ASSETS" not in os.environ:
+        os.environ["PATH"] = programs.search_path()
+    built = map(interop.build, ("device-plugin", "dra-driver", "allocate-timer"))
+    peers = Peers(*built, options.generic_device_plugin)
+    print(machine(), flush=True)
+    began = time.monotonic()
+    for name in names:
+        print(f"\n{asyncio.run(BENCHMARKS[name](peers))}", flush=True)
+    print(f"\nThat took {time.monotonic() - began:.0f} s.")
+
+
+try:
+    main()
+except NodeplugError as error:
+    sys.exit(str(error))
