@@ -82,6 +82,7 @@ SAME = {
     "unquoted.yaml": YAML.replace('"', ""),
     "prefixed.yaml": YAML.replace('"0403"', "0x403").replace('"1e10"', "'0X1E10'"),
     "quoted.yaml": YAML.replace(": 10", ': "10"').replace("true", "'True'"),
+    "no-break-spaces.yaml": YAML.replace(" ", "\xa0"),
     "anchors.yml": ANCHORS,
     "config": YAML,
     "tabs.json": JSON,
@@ -174,6 +175,11 @@ def test_a_wrong_group_is_one_error(group, cause):
     assert cause in error
 
 
+def test_one_mistake_is_not_reported_again_as_its_consequences():
+    assert len(errors("devices: {name: a, api: dr, groups: {paths: {path: /a, uid: 1}}}")) == 1
+    assert len(errors("devices: {name: a, env: {P: '{port}'}, groups: {match: {bus: ubs}}}")) == 1
+
+
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(30))
 REFUSED = [
     ("c.yaml", "", "1: no devices"),
@@ -187,6 +193,8 @@ REFUSED = [
     ("c.yaml", "devices: {name: a/b/c}", "1: .* not a resource name"),
     ("c.yaml", "devices: {name: a, env: {A: {id}}}", "1: .* in quotes"),
     ("c.yaml", "devices: {name: a, env: {A: '{pth}'}}", "1: .* did you mean 'path'"),
+    ("c.yaml", "devices: {name: a, env: {A: null}}", "1: 'A' has no value"),
+    ("c.yaml", f"```yaml\n{YAML}```", "1: it is in a Markdown code fence"),
     ("c.json", '{\n"a": [1,\n}', "3: this is not valid JSON"),
     ("c.toml", "a = '''\n\n'''\nb = = 1", "4: this is not valid TOML"),
     ("c.toml", 'a = 1\nb = "open\n', "2: this is not valid TOML"),

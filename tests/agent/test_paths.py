@@ -80,9 +80,10 @@ def test_of_overlapping_groups_the_later_wins_each_id(tmp_path):
     assert sorted(next(iter(given(device))) for device in devices.values()) == ["/a", "/b", "/b"]
 
 
-def test_a_name_that_is_not_utf8_costs_only_itself(tmp_path):
+def test_a_name_that_is_not_utf8_costs_only_itself(tmp_path, caplog):
     touch(tmp_path, "/a1", os.fsdecode(b"/a\xff"))
     assert host_paths(scan_group(tmp_path, "paths: [{path: /a*}]")) == [["/a1"]]
+    assert r"/a\xff is left out" in caplog.text
 
 
 def test_devices_past_the_limit_are_left_out_and_reported(tmp_path, monkeypatch, caplog):

@@ -84,6 +84,17 @@ def test_a_suggestion_is_a_working_configuration(scratch, name, flags):
         assert gpu["env"] == {"PCI_RESOURCE_A_TEST_VFIO_1AF4_1050": "0000:81:00.0"}
 
 
+def test_products_that_share_a_chip_are_suggested_apart(tree, scratch):
+    tree.path("/sys/bus/usb/devices/1-1/product").write_text("Zigbee stick\n")
+    (scratch / "c.yaml").write_text(run(tree.root, "--suggest").stdout)
+    found = resources(tree.root, "--config", scratch / "c.yaml")
+    sticks = {n: [d["id"] for d in r["devices"]] for n, r in found.items() if "0403" in n}
+    assert sticks == {
+        "devic.es/zigbee-stick-0403-6001-at-1-1": ["1-1"],
+        "devic.es/qemu-usb-serial-0403-6001-at-1-2.3": ["1-2.3"],
+    }
+
+
 def test_an_authors_driver_that_prints(tmp_path):
     (tmp_path / "noisy.py").write_text(
         "import nodeplug\n"

@@ -229,7 +229,7 @@ class ResourceEntry(Section):
         known = ["id", "path", "containerPath"]
         for bus in sorted({match.bus for group in self.groups for match in group.match}):
             known += [fact for fact in FACTS[bus] if fact not in known]
-        understood = all(group.paths or group.usb or group.match for group in self.groups)
+        understood = all(group.complete for group in self.groups)
         for variable, template in self.env.items() if self.env and understood else ():
             for name in values.placeholders(template):
                 if name not in known:

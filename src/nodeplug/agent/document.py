@@ -28,6 +28,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CONTROL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
+_BEFORE_VALUE = re.compile(r'^[- \xa0]*+(?:[-\w."]++[ \xa0]*+[:=][ \xa0]*+)?', re.MULTILINE)
 _JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|(?<![^\s,{\[])(?://.*|/\*(?s:.*?)(?:\*/|\Z))|\t')
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(?:str|int|float|bool|null|seq|map|merge)")
 
@@ -95,6 +96,10 @@ def _decode(data: bytes, source: str) -> str:
     # A byte from another encoding is harmless in a comment. In a value it is refused later.
     text = data.decode(encoding, errors="replace").lstrip("\ufeff").rstrip("\x1a")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "\xa0" in text:  # copied from a web page; within a value it may be meant
+        text = _BEFORE_VALUE.sub(lambda start: start[0].replace("\xa0", " "), text)
+    if text.lstrip().startswith("```"):
+        raise Problem(Place(source, 1), "it is in a Markdown code fence", "remove the ``` lines")
     if found := _CONTROL.search(text):
         raise Problem(
             Place(source, text.count("\n", 0, found.start()) + 1),

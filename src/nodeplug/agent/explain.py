@@ -9,10 +9,11 @@ from itertools import takewhile
 from nodeplug.agent import globs
 from nodeplug.agent.config import Group, Match, PathEntry, ResourceEntry, Selector
 from nodeplug.agent.hardware import is_root_hub, mismatches, values_of
-from nodeplug.agent.paths import find_paths
+from nodeplug.agent.paths import usable
 from nodeplug.agent.units import Host
 from nodeplug.host.files import resolve, under
 from nodeplug.host.sysfs import Hardware
+from nodeplug.model.text import encodable
 
 _NEAREST = 3
 
@@ -43,17 +44,20 @@ def describe(hardware: Hardware) -> str:
 
 
 def _explain_path(entry: PathEntry, host: Host) -> Explanation:
-    if matches := find_paths(entry, host):
-        return Explanation(str(entry), str(entry.place), matches)
+    if found := globs.expand(host.root, entry.path):
+        matches = usable(found)
+        warning = ""
+        if left_out := sorted(set(found) - set(matches)):
+            warning = f"{encodable(left_out[0])} is left out: it is not UTF-8. Fix: rename it"
+        reason = "" if matches else "no name that matches is UTF-8"
+        return Explanation(str(entry), str(entry.place), matches, reason, warning=warning)
     # Find the deepest directory that the pattern does reach.
     directory, name = posixpath.split(entry.path)
     while directory != "/" and not globs.expand(host.root, directory):
         directory, name = posixpath.split(directory)
-    nearest = _similar(name, globs.expand(host.root, posixpath.join(directory, "*")))
+    nearest = _similar(name, usable(globs.expand(host.root, posixpath.join(directory, "*"))))
     missing = posixpath.join(directory, name)
-    if globs.expand(host.root, entry.path):
-        reason = "the names that match are not UTF-8"
-    elif not globs.is_literal(missing):
+    if not globs.is_literal(missing):
         reason = f"nothing in {directory} matches {name}"
     elif os.path.islink(under(host.root, resolve(host.root, directory)) / name):
         reason = f"{missing} is a link to nothing"

@@ -123,6 +123,9 @@ class MapOf:
     def read(self, node: Node, key: str, problems: Problems) -> Any:
         values: dict[str, Any] = {}
         for name, value in _pairs(node, key, "NAME: value"):
+            if is_null(value):
+                fix = "give it one, in quotes if it is empty or 'null'"
+                problems.error(name.place, f"{quote(name.text)} has no value", fix)
             if name.text in values:
                 problems.error(name.place, f"{quote(name.text)} is set twice", "keep one")
             values[read(self.key, name, f"the name in {key}", problems)] = read(
@@ -145,6 +148,8 @@ class Section:
     """A mapping with fixed keys. Sections compare by their settings, not by where they stand."""
 
     place: Place = dataclasses.field(default=Place("configuration"), compare=False)
+    complete: bool = dataclasses.field(default=True, compare=False)
+    """False if an invalid setting was left out, so that its default proves nothing."""
 
     misplaced: ClassVar[Mapping[str, str]] = {}
     """Fixes for keys that people put here but that belong elsewhere."""
@@ -189,8 +194,8 @@ class Record:
         if any(self._fields[required].name not in valid for required in self._required):
             return None
         # Even with a setting left out, the section can reveal mistakes in those around it.
-        section = self._section(place=node.place, **valid)
-        if len(valid) == len(values):
+        section = self._section(place=node.place, complete=len(valid) == len(values), **valid)
+        if section.complete:
             section.check(problems)
         return section
 

@@ -10,13 +10,13 @@ from nodeplug.agent.units import Host, Unit, place_node
 from nodeplug.model.text import encodable
 
 
-def find_paths(entry: PathEntry, host: Host) -> list[str]:
-    """The entry's matches, but for names that are not UTF-8, which no kubelet API can carry."""
-    return [path for path in globs.expand(host.root, entry.path) if encodable(path) == path]
+def usable(paths: Sequence[str]) -> list[str]:
+    """Those that are UTF-8, as no API of the kubelet can carry the others."""
+    return [path for path in paths if encodable(path) == path]
 
 
 def path_units(group: Group, host: Host) -> Iterator[Unit]:
-    found = [(entry, find_paths(entry, host)) for entry in group.paths]
+    found = [(entry, usable(globs.expand(host.root, entry.path))) for entry in group.paths]
     return pair(group, [(entry, paths) for entry, paths in found if paths or not entry.optional])
 
 

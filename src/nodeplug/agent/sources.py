@@ -159,6 +159,6 @@ def _check_together(resources: Sequence[ResourceEntry], domain: str, problems: P
             cause = "under DRA the name is an attribute, which may have 64 characters"
             problems.error(resource.place, cause, "shorten it, or leave its domain out")
         for placement in resource.placements():
-            if placement.sets_owner and resource.api != "dra":
+            if placement.sets_owner and resource.api != "dra" and resource.complete:
                 cause = "the device plugin API cannot set uid, gid or mode"
                 problems.error(placement.place, cause, "set 'api: dra', or remove them")

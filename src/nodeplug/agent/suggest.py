@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -51,8 +52,15 @@ def _entries(host: Host, domain: str, api: Api | None) -> list[tuple[list[str], 
     """Each with its comments."""
     found: dict[str, tuple[list[str], Entry]] = {}
     covered: set[str] = set()
-    for hardware, subsystems in (*_usb(host), *_pci(host)):
+    usb = list(_usb(host))
+    # Different products often share the IDs of one chip, and only their ports tell them apart.
+    products = {(h.vendor, h.product, h.title, *subsystems) for h, subsystems in usb}
+    sharing = Counter(product[:2] for product in products)
+    for hardware, subsystems in (*usb, *_pci(host)):
         entry = _entry(hardware, subsystems, domain, api)
+        if hardware.bus == "usb" and sharing[hardware.vendor, hardware.product] > 1:
+            entry["name"] += f"-at-{hardware.name}"
+            entry["groups"][0]["match"]["port"] = hardware.name
         warnings = [_WARNINGS[subsystem] for subsystem in subsystems if subsystem in _WARNINGS]
         comments, _ = found.setdefault(entry["name"], (warnings, entry))
         comments.append(describe(hardware))
@@ -87,11 +95,11 @@ def _pci(host: Host) -> Iterator[tuple[Hardware, list[str]]]:
 
 def _entry(hardware: Hardware, subsystems: list[str], domain: str, api: Api | None) -> Entry:
     ids = f"{hardware.vendor}-{hardware.product}"
-    words = re.sub("[^a-z0-9]+", "-", hardware.title.lower())[:40].strip("-")
+    words = re.sub("[^a-z0-9]+", "-", hardware.title.lower())[:28].strip("-")
     name = f"{words or subsystems[0]}-{ids}"
     match = {"bus": hardware.bus, "vendor": hardware.vendor, "product": hardware.product}
     expose: list[Entry] = [{"subsystem": subsystem} for subsystem in subsystems]
-    if subsystems[0] == "tty" and len(sysfs.nodes(hardware)["tty"]) == 1:
+    if subsystems[0] == "tty" and len(sysfs.nodes(hardware).get("tty", ())) == 1:
         expose[0]["mountPath"] = f"/dev/{name}"
     entry: Entry = {"name": name}
     if hardware.bus == "pci" and hardware.drivers:
