@@ -13,11 +13,10 @@ from typing import Any, TypeVar
 
 from nodeplug.check.options import Options
 from nodeplug.check.program import Program
-from nodeplug.check.record import Record
+from nodeplug.check.record import Record, listening
 from nodeplug.check.site import PLACEHOLDERS, Site
 from nodeplug.check.verdicts import Broken, Minor, Problem, some
 from nodeplug.kubelet import Kubelet
-from nodeplug.wire import sockets
 from nodeplug.wire.client import Client
 from nodeplug.wire.errors import Code, RpcError
 from nodeplug.wire.methods import Request, Response, Unary
@@ -62,7 +61,7 @@ class Bench:
 
     async def open(self) -> None:
         """Start a new kubelet on a clean node, and the program."""
-        await self.close()
+        await self.aclose()
         self.site.clear()
         kubelet = Kubelet(self.site.root, kubernetes=self.options.kubernetes)
         self.kubelet = await self._node.enter_async_context(kubelet)
@@ -71,7 +70,7 @@ class Bench:
         self.spoiled = self.hung = False
         await self.launch()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._node.aclose()
 
     async def launch(self, *, new_pod: bool = False) -> None:
@@ -134,8 +133,12 @@ class Bench:
 
     async def ready(self) -> None:
         """Make sure that the program serves, on a clean node if need be."""
-        if not self.spoiled and await self.while_running(self._offers, self.limits.idle):
-            return
+        if not self.spoiled:
+            if await self.while_running(self._offers, self.limits.idle):
+                return
+            if not self.program.running:
+                self.spoiled = True
+                raise Broken(f"the program {self.program.fate} by itself, before this check")
         await self.open()
         if not await self.while_running(
             lambda: not self.absent(-1) and self._publishes(), self.limits.start
@@ -150,13 +153,10 @@ class Bench:
 
     def serving(self) -> bool:
         """Whether the kubelet is connected to every plugin, and each takes new connections."""
-        states = {**self.kubelet.resources, **self.kubelet.drivers}
-        return all(
-            name in states
-            and states[name].connected
-            and sockets.probe(self.endpoint(name)) is sockets.State.LISTENING
-            for name in (*self.resources, *self.drivers)
-        )
+        connected = {name for name, state in self.kubelet.resources.items() if state.connected}
+        connected |= {name for name, state in self.kubelet.drivers.items() if state.connected}
+        names = (*self.resources, *self.drivers)
+        return all(name in connected and listening(self.endpoint(name)) for name in names)
 
     def endpoint(self, name: str) -> Path:
         """The service socket that a resource or driver named last."""
@@ -232,8 +232,13 @@ class Bench:
             if error.code is Code.DEADLINE_EXCEEDED:
                 self.hung = True
                 raise Broken(f"{method.name} got no answer in {seconds:g} s") from None
-            if error.code is Code.UNAVAILABLE and await self.until(
-                lambda: not self.program.running, self.limits.idle
-            ):
+            if error.code is Code.UNAVAILABLE and await self._died(path):
                 raise Broken(f"the program {self.program.fate} during {method.name}") from None
             raise Refused(method.name, error) from None
+
+    async def _died(self, path: Path) -> bool:
+        """A dying program loses its connections first, then its listener, and then exits."""
+        await self.until(lambda: not listening(path), self.limits.idle)
+        return not listening(path) and await self.until(
+            lambda: not self.program.running, self.limits.call
+        )

@@ -71,7 +71,11 @@ class Program:
 
     def tail(self) -> str:
         lines = self.output.replace("\r\n", "\n").expandtabs().rstrip().split("\n")
-        return "\n".join(line[:_SHOWN_COLUMNS] for line in lines[-_SHOWN_LINES:])
+        shown = lines[-_SHOWN_LINES:]
+        # Go states the cause of a panic first, and follows it with pages of stack.
+        if panics := [line for line in lines[:-_SHOWN_LINES] if line.startswith("panic: ")]:
+            shown = [panics[-1], "...", *shown]
+        return "\n".join(line[:_SHOWN_COLUMNS] for line in shown)
 
     def signal(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

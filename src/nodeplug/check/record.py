@@ -11,6 +11,10 @@ from nodeplug.wire import methods, sockets
 Slice = dict[str, Any]
 
 
+def listening(path: Path) -> bool:
+    return sockets.probe(path) is sockets.State.LISTENING
+
+
 @dataclass(frozen=True)
 class Attempt:
     """A device plugin's first Register call for a resource."""
@@ -78,10 +82,8 @@ class Record:
 
     def _note_event(self, event: Event) -> None:
         self.mark = event.number
-        if event.kind == "register" and event.request.resource_name not in self.attempts:
-            path = self._kubelet.plugin_directory / event.request.endpoint.lstrip("/")
-            listening = sockets.probe(path) is sockets.State.LISTENING
-            self.attempts[event.request.resource_name] = Attempt(event.request, listening)
+        if event.kind == "register" and event.endpoint and event.plugin not in self.attempts:
+            self.attempts[event.plugin] = Attempt(event.request, listening(event.endpoint))
         elif event.kind == "reply" and event.call == methods.GET_INFO.name and event.response:
             self.infos[event.response.name] = event
         elif event.kind == "registered":

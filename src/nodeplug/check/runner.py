@@ -12,6 +12,7 @@ from nodeplug.check.options import Options
 from nodeplug.check.results import Report, Result, Status
 from nodeplug.check.site import Site
 from nodeplug.check.verdicts import Broken, Minor, Problem, Skip
+from nodeplug.model.errors import NodeplugError
 
 _API_NAMES = {"device-plugin": "the device plugin API", "dra": "DRA"}
 
@@ -23,7 +24,7 @@ async def run_checks(options: Options, site: Site, progress: Callable[[Progress]
         await bench.open()
         await run.all()
     finally:
-        await bench.close()
+        await bench.aclose()
     return Report(
         command=options.command,
         kubernetes=options.kubernetes,
@@ -104,6 +105,8 @@ class _Run:
             status, detail = "fail", str(verdict)
             if isinstance(verdict, NoRestart):
                 self._halted = "the program does not start any more"
+        except (NodeplugError, OSError) as error:
+            status, detail = "fail", f"the check could not be completed: {error}"
         found = status in ("warn", "fail")
         output = bench.program.tail() if status == "fail" else ""
         await bench.tidying.aclose()

@@ -74,7 +74,7 @@ def plan(
         raise UsageError(error.cause, error.fix) from None
     only, skip = ([names] if isinstance(names, str) else list(names) for names in (only, skip))
     return Options(
-        command=tuple(map(os.fspath, command)),
+        command=tuple(os.fspath(word) for word in command),
         limits=Limits.scaled(timeout),
         checks=tuple(check.id for check in select(only, skip)),
         named=bool(only),

@@ -113,7 +113,8 @@ def command(
     with _opened(junit) as junit_file:
         report = _run(options, isolate, console)
         if junit_file:
-            junit_file.truncate(0)
+            with contextlib.suppress(OSError):  # a pipe or a device has nothing to replace
+                junit_file.truncate(0)
             junit_file.write(formats.as_junit(report))
     if as_json:
         click.echo(json.dumps(formats.as_json(report), indent=2))
@@ -182,13 +183,8 @@ def _summarize(report: Report, console: Console) -> None:
         console.print(explanation, soft_wrap=True)
     plugins = [f"{name} (device plugin)" for name in report.resources]
     plugins += [f"{name} (DRA)" for name in report.drivers]
-    subject = printable(", ".join(plugins)) or "The program did not start, so no other check ran"
-    counts = report.counts()
-    console.print(
-        Text(
-            f"\n{subject}{' on' if plugins else '.'} Kubernetes {report.kubernetes}: "
-            f"{counts['pass']} passed, {counts['warn']} warned, {counts['fail']} failed, "
-            f"{counts['skip']} skipped in {report.seconds:.1f} s"
-        ),
-        soft_wrap=True,
-    )
+    subject = f"{printable(', '.join(plugins))} on Kubernetes {report.kubernetes}"
+    if not plugins:
+        subject = "The other checks need a plugin with a device, and did not run"
+    tally = "{pass} passed, {warn} warned, {fail} failed, {skip} skipped".format(**report.counts())
+    console.print(Text(f"\n{subject}: {tally} in {report.seconds:.1f} s"), soft_wrap=True)

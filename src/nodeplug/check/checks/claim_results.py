@@ -74,8 +74,8 @@ async def request_names(driver: Driver) -> str:
         for device in (d for d in devices if d.device_name == result["device"]):
             if device.request_names and result["request"] not in device.request_names:
                 raise Problem(
-                    f"{device.device_name} was allocated for {result['request']!r}, and is returned "
-                    f"for {list(device.request_names)}"
+                    f"{device.device_name} was allocated for {result['request']!r}, and is "
+                    f"returned for {list(device.request_names)}"
                 )
     if len(names) > 1 and (shared := [d.device_name for d in devices if not d.request_names]):
         raise Minor(f"no request is named for {some(shared)}")

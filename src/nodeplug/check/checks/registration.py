@@ -5,11 +5,11 @@ from pathlib import Path
 from nodeplug.check.bench import Bench
 from nodeplug.check.definition import check
 from nodeplug.check.plugins import callable_services
-from nodeplug.check.record import Attempt
+from nodeplug.check.record import Attempt, listening
 from nodeplug.check.verdicts import Minor, Problem, Skip, some
 from nodeplug.kubelet import versions
 from nodeplug.model.names import is_dns_subdomain, resource_name_problem
-from nodeplug.wire import methods, sockets
+from nodeplug.wire import methods
 from nodeplug.wire.errors import Code
 
 _UNANSWERED = (Code.CANCELLED, Code.DEADLINE_EXCEEDED)
@@ -171,10 +171,7 @@ async def endpoint(bench: Bench) -> str:
         named = bench.record.infos[name].response.endpoint
         if not named or not bench.program.running:
             continue
-        if (
-            not Path(named).is_absolute()
-            or sockets.probe(Path(named)) is not sockets.State.LISTENING
-        ):
+        if not named.startswith("/") or not listening(Path(named)):
             raise Problem(f"nothing listens at {named!r}")
         if not Path(named).resolve().is_relative_to(bench.site.root.resolve()):
             raise Minor(

@@ -38,7 +38,8 @@ async def _crash(bench: Bench) -> _Crash:
     await bench.ready()
     before, own = _devices(bench), bench.site.sockets()
     await bench.program.kill()
-    await bench.record.api.delete_collection("ResourceSlice")  # so that the next ones are new
+    if bench.drivers:  # so that the next slices are the new instance's
+        await bench.record.api.delete_collection("ResourceSlice")
     failure = ""
     with contextlib.ExitStack() as stack:
         others = {}
@@ -263,4 +264,5 @@ async def lost_socket(bench: Bench) -> str:
         return "it listens again"
     if bench.program.running:
         raise Problem(f"after {bench.limits.recover:g} s it still runs, and cannot be reached")
+    bench.spoiled = True
     return f"it {bench.program.fate}, so its container would be restarted"

@@ -5,7 +5,7 @@ import time
 
 from nodeplug.check.bench import Bench
 from nodeplug.check.definition import check
-from nodeplug.check.verdicts import Problem, count, some
+from nodeplug.check.verdicts import Minor, Problem, count, some
 from nodeplug.diagnosis import explain
 
 
@@ -63,42 +63,41 @@ async def lists_devices(bench: Bench) -> str:
         counts = {name: len(record.healthy(name)) for name in record.lists}
         return counts | {name: len(record.published(name)) for name in kubelet.drivers}
 
-    def complete() -> bool:
-        return any(offered().values()) and all(map(record.published, kubelet.drivers))
+    def silent() -> list[str]:
+        unlisted = [name for name in kubelet.resources if name not in record.lists]
+        return unlisted + [name for name in kubelet.drivers if not record.published(name)]
 
-    await bench.while_running(complete, bench.limits.start)
+    def complete() -> bool:
+        return any(offered().values()) and not silent()
+
     # A program with several resources registers them one by one.
-    known = 0
     deadline = time.monotonic() + bench.limits.start
-    while known < len(record.registrations) and time.monotonic() < deadline:
+    while await bench.while_running(complete, deadline - time.monotonic()):
         known = len(record.registrations)
         await asyncio.sleep(bench.limits.idle / 2)
-        await bench.while_running(
-            complete, deadline - time.monotonic() if any(offered().values()) else 0
-        )
+        if known == len(record.registrations) or time.monotonic() > deadline:
+            break
     if not bench.program.running:
         raise Problem(f"the program {bench.program.fate} soon after it registered")
     if not any(offered().values()):
         raise Problem(_why_no_device(bench))
     bench.resources = sorted(record.lists)
     bench.drivers = sorted(name for name in kubelet.drivers if record.published(name))
+    if silent():
+        raise Minor(f"{some(silent())} registered too, but offered nothing")
     return some(f"{name} has {count(number, 'device')}" for name, number in offered().items())
 
 
 def _why_no_device(bench: Bench) -> str:
     record = bench.record
+    if listed := sum(len(record.listed(name)) for name in record.lists):
+        return f"it listed {count(listed, 'device')}, none of them healthy"
     if record.lists:
-        listed = sum(len(record.listed(name)) for name in record.lists)
-        return (
-            f"it listed {count(listed, 'device')}, none of them healthy"
-            if listed
-            else ("its device list is empty")
-        )
+        return "its device list is empty"
     if not bench.kubelet.drivers:
-        errors = [event.error for event in record.events("disconnected") if event.error]
-        return f"no device list came in {bench.limits.start:g} s" + "".join(
-            f": {e}" for e in errors[-1:]
-        )
+        seen = f"no device list came in {bench.limits.start:g} s"
+        ends = record.events("disconnected")
+        return f"{seen}: {ends[-1].error}" if ends else seen
     seen = f"{some(bench.kubelet.drivers)} published no device in {bench.limits.start:g} s"
     if others := {item["spec"]["driver"] for item in record.slices()} - set(bench.kubelet.drivers):
         return f"{seen}. There are slices for {some(others)}"

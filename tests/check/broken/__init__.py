@@ -1,0 +1,16 @@
+"""A correct plugin for each API, written without the SDK, that can be given one named fault."""
+
+import sys
+from pathlib import Path
+
+DRIVER = "broken.example.com"
+RESOURCE = f"{DRIVER}/foo"
+
+_REPOSITORY = Path(__file__).parents[3]
+
+
+def command(module, fault="none", *, portable=True):
+    """Unless it is portable, the plugin uses the kubelet's usual paths."""
+    python = ["env", f"PYTHONPATH={_REPOSITORY}", sys.executable]
+    directories = ["{root}", "{cdi_directory}"] if portable else []
+    return [*python, "-m", f"{__name__}.{module}", fault, *directories]

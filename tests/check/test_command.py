@@ -1,0 +1,117 @@
+"""The command and its processes, without a namespace."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from click.testing import CliRunner
+
+from nodeplug.check import run, supervisor
+from nodeplug.check.messages import NoNamespace
+from nodeplug.cli.main import main
+from nodeplug.model.errors import ConfigError
+from tests.check import broken
+
+# Without a namespace the checker runs only commands that name its directories.
+SHELL = ["--isolate", "none", "--", "sh", "-c"]
+
+
+def nodeplug_check(*arguments):
+    return CliRunner().invoke(main, ["check", *map(str, arguments)])
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def test_json_and_junit_report_a_fault(tmp_path):
+    junit = tmp_path / "new/report.xml"
+    plugin = broken.command("device_plugin", "duplicate-ids")
+    flags = ["--json", "--junit", junit, "--only", "*.unique-ids,start", "--isolate", "none"]
+    done = nodeplug_check(*flags, "--timeout", 30, "--", *plugin)
+    assert done.exit_code == 1
+    document = json.loads(done.stdout)
+    assert [check["status"] for check in document["checks"]] == ["pass", "pass", "fail"]
+    assert document["resources"] == [broken.RESOURCE]
+    assert ElementTree.parse(junit).find("*/testcase[failure]").get("name").endswith("unique-ids")
+
+
+def test_a_program_that_exits_fails_with_its_output_as_plain_text():
+    script = r"seq 100000; echo panic: why; seq 100; printf '[red]\033[2J %s' $NODE_NAME; exit 3"
+    done = nodeplug_check(*SHELL, script, "{root}")
+    assert done.exit_code == 1
+    assert "exited with status 3 before it registered" in done.stdout
+    assert "| panic: why\n" in done.stdout and r"| [red]\x1b[2J node-1" in done.stdout
+    assert "SKIP" not in done.stdout and "| 99000\n" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ([], 2, "no program is named"),
+        (["--only", "nothing", "--", "true"], 2, "no check is called 'nothing'"),
+        (["--claim", "missing.yaml", "--", "true"], 2, "cannot read missing.yaml"),
+        (["--junit", "/dev/null/report.xml", "--", "true"], 1, "cannot write /dev/null/report.xml"),
+        (["--isolate", "none", "--", "./missing", "{root}"], 1, "cannot run ./missing"),
+    ],
+)
+def test_a_mistake_gets_one_message(arguments, status, message):
+    done = nodeplug_check(*arguments)
+    assert (done.exit_code, message in done.stderr, done.stdout) == (status, True, "")
+
+
+def test_list_runs_nothing():
+    assert nodeplug_check("--list", "--only", "stop").stdout.split()[:2] == ["stop.sigterm", "warn"]
+    assert len(json.loads(nodeplug_check("--list", "--json").stdout)["checks"]) >= 35
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("victim", ["interrupted", "killed", "worker killed"])
+def test_nothing_outlives_the_checker(tmp_path, victim):
+    daemon = "sleep 600" if victim == "worker killed" else "setsid sleep 600"
+    script = f"""trap "" TERM; ({daemon} & echo $! >daemon)
+        echo $$ $PPID "$0" >tmp; mv tmp ids; sleep 600"""
+    command = [Path(sys.executable).with_name("nodeplug"), "check", "--timeout", "60", *SHELL]
+    with subprocess.Popen([*command, script, "{root}"], cwd=tmp_path) as checker:
+        wait_for((tmp_path / "ids").exists)
+        program, worker, root = (tmp_path / "ids").read_text().split()
+        pid = int(worker) if victim == "worker killed" else checker.pid
+        os.kill(pid, signal.SIGTERM if victim == "interrupted" else signal.SIGKILL)
+    assert checker.returncode != 0
+    pids = [program, worker, (tmp_path / "daemon").read_text().strip()]
+    wait_for(lambda: not any(map(alive, pids)) and not Path(root).parent.exists())
+
+
+def test_without_namespaces_it_says_how_to_go_on(monkeypatch):
+    run_worker = supervisor._run_worker
+
+    def forbid(options, isolate, progress):
+        return NoNamespace("not permitted") if isolate else run_worker(options, isolate, progress)
+
+    monkeypatch.setattr(supervisor, "_run_worker", forbid)
+    with pytest.raises(ConfigError, match=r"not permitted.*sudo.*\{plugin_directory\}"):
+        run(["true"])
+    assert run(["true", "{root}"]).isolation == "none"
+
+
+def test_an_unisolated_program_is_kept_from_a_real_kubelet(monkeypatch, tmp_path):
+    (tmp_path / "kubelet.sock").touch()
+    monkeypatch.setattr(supervisor.layout, "PLUGIN_DIRECTORY", tmp_path)
+    with pytest.raises(ConfigError, match="real kubelet"):
+        run(["true"], isolate="none")

@@ -1,0 +1,81 @@
+"""The DRA driver's faults take longer, and are in tests/e2e/test_check.py."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+
+from nodeplug.check.bench import Bench
+from nodeplug.check.catalogue import CHECKS
+from nodeplug.check.options import Options
+from nodeplug.check.site import Site
+from nodeplug.check.verdicts import Broken
+from tests.check import broken
+from tests.check.faults import CASES, DEVICE, DRA, PATIENT, assert_found, check
+
+EVERY_CHECK = [check.id for check in CHECKS]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.plugin == DEVICE], ids=str)
+async def test_a_check_finds_its_fault(scratch, case):
+    await assert_found(scratch, case)
+
+
+def test_every_check_has_a_fault_of_its_severity():
+    shown = {(case.check, case.status) for case in CASES}
+    assert {(check.id, check.severity) for check in CHECKS} <= shown
+
+
+async def test_without_a_fault_every_check_passes(scratch):
+    report = await check(scratch, DEVICE, "none", EVERY_CHECK)
+    assert {r.id: r.status for r in report.checks} == {
+        c.id: "pass" for c in CHECKS if c.api != "dra"
+    }
+
+
+async def test_a_crash_in_one_check_does_not_spoil_the_next(scratch):
+    checks = ["device-plugin.unknown-id", "device-plugin.host-paths"]
+    report = await check(
+        scratch, DEVICE, "crashes-on-unknown-id", checks, replace(PATIENT, idle=0.4)
+    )
+    assert [result.status for result in report.checks] == ["fail", "pass"]
+    assert "panic: no device" in report.checks[0].output
+
+
+async def test_an_exit_between_checks_is_not_hidden_by_a_restart(scratch):
+    options = Options(tuple(broken.command(DEVICE)), PATIENT, ())
+    async with contextlib.aclosing(Bench(options, Site(scratch))) as bench:
+        await bench.open()
+        await bench.program.kill()
+        with pytest.raises(Broken, match="by itself"):
+            await bench.ready()
+
+
+async def test_a_check_is_skipped_when_what_it_builds_on_has_failed(scratch):
+    checks = ["device-plugin.allocate", "device-plugin.host-paths"]
+    skipped = (await check(scratch, DEVICE, "refuses-allocate", checks)).checks[1]
+    assert (skipped.status, skipped.detail) == ("skip", "device-plugin.allocate failed")
+
+
+async def test_a_failed_start_is_a_failure_whatever_was_selected(scratch):
+    report = await check(scratch, DEVICE, "exits", ["stop.sigterm"], named=True)
+    assert [(r.id, r.status) for r in report.checks] == [("start.registers", "fail")]
+    assert report.checks[0].output == "cannot open /dev/foo: no such device"
+
+
+async def test_a_check_of_the_other_api_is_skipped_if_it_was_asked_for(scratch):
+    (result,) = (await check(scratch, DEVICE, "none", ["dra.prepare"], named=True)).checks
+    assert (result.status, result.detail) == ("skip", "the program does not use DRA")
+
+
+async def test_a_run_ends_when_its_time_is_used_up(scratch):
+    checks = ["kubelet.restart", "stop.sigterm"]
+    report = await check(scratch, DEVICE, "registers-once", checks, replace(PATIENT, total=0.5))
+    assert [result.status for result in report.checks] == ["skip", "skip"]
+    assert "--only" in report.checks[1].detail
+
+
+async def test_claims_carry_the_given_configuration(scratch):
+    parameters = {"kind": "FooConfig"}
+    report = await check(scratch, DRA, "needs-configuration", ["dra.prepare"], claim=parameters)
+    assert report["dra.prepare"].status == "pass"
