@@ -39,6 +39,8 @@ async def a_token_is_needed(api, http):
         for path in ("/version", http.slices):
             reply = await http.get(path, headers={"Authorization": authorization})
             assert outcome(reply) == (401, "Unauthorized")
+    # As the official Python client writes it.
+    assert (await http.get("/version", headers={"Authorization": f"bearer {api.token}"})).is_success
 
 
 @behaviour

@@ -61,7 +61,7 @@ class Router:
         self.log: deque[LoggedRequest] = deque(maxlen=_LOG_LENGTH)
         self._registry = registry
         self._watches = watches
-        self._authorization = f"Bearer {token}".encode()
+        self._token = token.encode()
         self._documents = discovery.documents(registry.release)
         self._numbers = itertools.count(1)
         self._applied: dict[str, dict[tuple[str, bool], Object]] = {}  # by UID, then by manager
@@ -74,8 +74,8 @@ class Router:
         path, _, query = request.target.partition("?")
         path, call, message = unquote(path).rstrip("/"), None, ""
         try:
-            presented = request.headers.get("authorization", "").encode()
-            if not hmac.compare_digest(presented, self._authorization):
+            scheme, _, token = request.headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(token.encode(), self._token):
                 raise refusal(401, "Unauthorized")
             if request.method != "GET" or not (response := self._fixed_reply(path)):
                 parameters = dict(parse_qsl(query))
@@ -113,7 +113,7 @@ class Router:
             raise refusal(406, "only the following media types are accepted: application/json")
         if request.body is None:
             raise refusal(413, f"Request entity too large: limit is {MAX_BODY}")
-        media_type = request.headers.get("content-type", "").partition(";")[0].strip()
+        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         registry = dataclasses.replace(self._registry, dry_run="dryRun" in call.query)
         try:
             match call.verb:
