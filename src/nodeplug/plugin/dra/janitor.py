@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import random
 from typing import NoReturn
 
@@ -11,6 +12,7 @@ from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims import Claims
 from nodeplug.plugin.dra.cluster import Cluster
 from nodeplug.plugin.dra.records import Record
+from nodeplug.plugin.dra.removals import Removals
 from nodeplug.plugin.dra.specs import SpecFiles
 from nodeplug.plugin.dra.store import ClaimStore
 from nodeplug.plugin.dra.transitions import is_current
@@ -39,20 +41,34 @@ class Janitor:
         self._claims = claims
         self._store = store
         self._specs = specs
+        self._removed: asyncio.Queue[str] = asyncio.Queue()
         self._without_spec: set[tuple[str, int]] = set()
         self._due: dict[str, float] = {}  # when to look whether each record's claim still exists
         self._gone_since: dict[str, float] = {}
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
+        with contextlib.closing(Removals(self._specs.directory, self._removed.put_nowait)) as watch:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._restore_removed_specs())
+                await self._make_rounds(watch)
+
+    async def _restore_removed_specs(self) -> NoReturn:
+        while True:
+            uid = self._specs.uid_of(await self._removed.get())
+            if uid and os.path.exists(self._store.path(uid)):
+                await self._restore(uid)
+
+    async def _make_rounds(self, watch: Removals) -> NoReturn:
         first = True
         while True:
+            watch.renew()
             try:
                 uids = self._store.uids()
                 await self._restore_specs(uids, every=first)
                 await self._sweep(uids, at_once=first)
-                first = False
-            except OSError as error:
+            except OSError as error:  # there is no directory before the first claim
                 log.debug("cannot look through the claim records: %s", error)
+            first = False
             await self._clock.sleep(_ROUND_SECONDS)
 
     async def is_leaving(self, uid: str, deadline: float) -> bool:
@@ -84,18 +100,18 @@ class Janitor:
             if every or self._specs.file_name(uid) not in present:
                 with contextlib.suppress(FileNotFoundError):
                     revision = (uid, self._store.path(uid).stat().st_mtime_ns)
-                    if revision in before or await self._needs_no_spec(uid):
+                    if revision in before or not await self._restore(uid):
                         self._without_spec.add(revision)  # so it is not read in every round
 
-    async def _needs_no_spec(self, uid: str) -> bool:
-        """Restores the spec of a claim that does need one."""
+    async def _restore(self, uid: str) -> bool:
+        """False if the claim turns out to need no spec."""
         await asyncio.sleep(0)  # there may be a thousand, and none need wait for anything
         try:
             record = await self._claims.restore(uid, self._deadline())
         except NodeplugError as error:
             log.warning("cannot restore the CDI spec of claim %s: %s", uid, error)
-            return False
-        return not (record and record.spec)
+            return True
+        return bool(record and record.spec)
 
     async def _sweep(self, uids: list[str], *, at_once: bool) -> None:
         now = self._clock.now()

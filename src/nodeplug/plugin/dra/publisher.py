@@ -189,7 +189,9 @@ class Publisher:
         if not (self._pool and self._pool[0] is snapshot and self._pool[1].minor == minor):
             self._pool = snapshot, await asyncio.to_thread(pool_of, driver, snapshot, minor)
             for error in self._pool[1].withheld:
-                self._report_once(f"not published on Kubernetes 1.{minor}: {error}")
+                self._report_once(
+                    f"not published on Kubernetes 1.{minor}: {error}", about=error.cause
+                )
         owner = Owner(driver, self._node, self._node_uid)
         existing = list(self._view.slices.values())
         return await asyncio.to_thread(plan_slices, owner, self._pool[1], existing)
@@ -216,11 +218,12 @@ class Publisher:
         except ApiError as error:
             raise _name_device(error, body) from None
         self._view.wrote(body, stored)
-        for field, gate in set(dropped_fields(body["spec"], stored["spec"])):
+        for field, gate in dropped_fields(body["spec"], stored["spec"]):
             fix = f"turn on the feature gate {gate}" if gate else "run a Kubernetes that has it"
             self._report_once(
                 f"the API server dropped the field {field} from our ResourceSlices. "
-                f"Fix: {fix}, and then restart the driver"
+                f"Fix: {fix}, and then restart the driver",
+                about=gate or field,
             )
 
     def _try_lock(self) -> bool:
@@ -228,9 +231,9 @@ class Publisher:
             self._lock.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         return self._lock.held or self._lock.try_acquire()
 
-    def _report_once(self, message: str) -> None:
-        if message not in self._reported:
-            self._reported.add(message)
+    def _report_once(self, message: str, *, about: str) -> None:
+        if about not in self._reported:
+            self._reported.add(about)
             log.warning("%s", message)
 
 

@@ -14,7 +14,7 @@ from nodeplug.kube.conversion import Object
 from nodeplug.model.allocation import Edits, merge
 from nodeplug.model.devices import DeviceNode, Mount
 from nodeplug.model.errors import PrepareError
-from nodeplug.plugin.dra.records import Record, Request
+from nodeplug.plugin.dra.records import Record, Request, is_uid
 
 
 class SpecFiles:
@@ -77,6 +77,10 @@ class SpecFiles:
 
     def file_name(self, uid: str) -> str:
         return f"{self._vendor}-claim_{uid}.json"
+
+    def uid_of(self, file_name: str) -> str | None:
+        uid = file_name.rpartition("_")[2].removesuffix(".json")
+        return uid if is_uid(uid) and file_name == self.file_name(uid) else None
 
     def file_names(self) -> set[str]:
         try:

@@ -74,8 +74,10 @@ def is_prepared(record: Record, boot_id: str) -> bool:
 
 def _same_results(ours: list[Object], theirs: list[Object]) -> bool:
     """Only by what identifies them, since an upgraded API server may show further fields."""
-    keys = ("request", "pool", "device", "shareID")
-    return [[r.get(k) for k in keys] for r in ours] == [[r.get(k) for k in keys] for r in theirs]
+    keys = ("request", "pool", "device", "shareID", "adminAccess")
+    return [[r.get(k) or None for k in keys] for r in ours] == [
+        [r.get(k) or None for k in keys] for r in theirs
+    ]
 
 
 def begin(

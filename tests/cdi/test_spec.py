@@ -1,0 +1,123 @@
+"""Which specs a runtime accepts, and what names resolve to."""
+
+import json
+import os
+
+import pytest
+
+from nodeplug.cdi.registry import Registry
+from nodeplug.cdi.spec import (
+    CdiError,
+    ContainerEdits,
+    Mount,
+    Node,
+    build_spec,
+    parse_name,
+    parse_spec,
+)
+
+ENV = {"env": ["A=1"]}
+
+
+def spec(edits=ENV, name="a", **fields):
+    devices = [{"name": name, "containerEdits": edits}]
+    return {"cdiVersion": "0.5.0", "kind": "v.io/c", "devices": devices, **fields}
+
+
+def write(directory, name, document):
+    directory.mkdir(exist_ok=True)
+    (directory / name).write_text(json.dumps(document))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "edits", "version"),
+    [
+        ("v.io/c", "a", ContainerEdits(device_nodes=[Node("/dev/a")]), "0.3.0"),
+        ("v.io/c", "a", ContainerEdits(mounts=[Mount("/a", "/a", type="tmpfs")]), "0.4.0"),
+        ("v.io/c", "a", ContainerEdits(device_nodes=[Node("/dev/a", "/dev/b")]), "0.5.0"),
+        ("v.io/c", "0a", ContainerEdits(**ENV), "0.5.0"),
+        ("v.io/c.d", "a", ContainerEdits(**ENV), "0.6.0"),
+        ("v.io/c", "a", ContainerEdits(additional_gids=[20]), "0.7.0"),
+        ("v.io/c", "a", ContainerEdits(intel_rdt={"schemata": []}), "1.1.0"),
+    ],
+)
+def test_a_spec_gets_the_lowest_version_that_fits(kind, name, edits, version):
+    assert build_spec(kind, {name: edits}).cdi_version == version
+
+
+@pytest.mark.parametrize(
+    ("document", "cause"),
+    [
+        (spec(colour=1), "unknown field `colour`"),
+        (spec(cdiVersion="9.0.0"), "invalid version"),
+        (spec(name="0a", cdiVersion="0.3.0"), "at least v0.5.0"),
+        (spec(kind="3com.io/c"), "invalid kind"),
+        (spec(devices=[]), "no devices"),
+        (spec(devices=spec()["devices"] * 2), "multiple device"),
+        (spec(name="a/b"), "invalid device name"),
+        (spec({"env": None}), "empty device edits"),
+        (spec({"env": ["=secret"]}), "environment variable"),
+        (spec({"deviceNodes": [{"path": "/dev/a", "permissions": "rx"}]}), "permissions"),
+        (spec({"mounts": [{"hostPath": "/a"}]}), "invalid mount"),
+        (spec({"hooks": [{"hookName": "soon", "path": "/a"}]}), "hook name"),
+        ([], "failed to parse"),
+    ],
+)
+def test_what_a_runtime_rejects(document, cause):
+    with pytest.raises(CdiError, match=cause):
+        parse_spec(json.dumps(document).encode())
+
+
+def test_an_older_runtime_rejects_a_newer_version():
+    with pytest.raises(CdiError, match="invalid version"):
+        parse_spec(json.dumps(spec(cdiVersion="1.0.0")).encode(), highest="0.8.0")
+
+
+def test_yaml_is_read_as_people_save_it_and_cannot_multiply():
+    text = (
+        "\ufeffcdiVersion: 0.5.0\r\nkind: v.io/c\r\ndevices:\r\n- name: a\r\n  containerEdits:\r\n"
+    )
+    saved = (text + "    env: [A=1]\r\n    mounts:\r\n").encode()
+    assert parse_spec(saved, yaml=True) == parse_spec(json.dumps(spec()).encode())
+    with pytest.raises(CdiError, match="failed to parse"):
+        parse_spec(b"a: &a [*a]", yaml=True)
+
+
+def test_names():
+    assert parse_name("v.io/c=0000:01:00.0") == ("v.io", "c", "0000:01:00.0")
+    for name in ("a", "v.io=a", "v.io/c=", "v.io/c/d=a", "v.io/c=a\n"):
+        with pytest.raises(CdiError):
+            parse_name(name)
+
+
+def test_a_later_directory_wins_and_a_conflict_drops_the_device(tmp_path):
+    etc, run = tmp_path / "etc", tmp_path / "run"
+    write(etc, "a.json", spec({"env": ["A=etc"]}))
+    write(run, "a.json", spec({"env": ["A=run"]}, containerEdits={"env": ["ALL=1", "A=spec"]}))
+    write(run, "b.json", spec(name="b"))
+    write(run, "b.yaml", spec(name="b"))
+    write(run, "c.tmp", spec(name="c"))
+    write(run, "d.json", spec({}, name="d"))
+    os.mkfifo(run / "pipe.json")
+    registry = Registry.load([etc, run, tmp_path / "missing"])
+    assert registry.names == ["v.io/c=a"]
+    assert sorted(path.name for path in registry.errors) == ["b.json", "b.yaml", "d.json"]
+    assert registry.resolve(["v.io/c=a"] * 2).env == ["ALL=1", "A=run"]
+    with pytest.raises(CdiError) as refusal:
+        registry.resolve(["v.io/c=a", "v.io/c=b", "v.io/c=d"])
+    assert refusal.value.cause == "unresolvable CDI devices v.io/c=b, v.io/c=d"
+
+
+def test_a_link_is_not_a_device_node_unless_the_spec_gives_its_numbers(tmp_path):
+    def resolve(**node):
+        write(tmp_path, "a.json", spec({"deviceNodes": [node]}))
+        return Registry.load([tmp_path]).resolve(["v.io/c=a"])
+
+    link = tmp_path / "link"
+    link.symlink_to("/dev/null")
+    assert resolve(path="/dev/x", hostPath="/dev/null").device_nodes
+    assert resolve(path=str(link), type="c", major=1, minor=3).device_nodes
+    with pytest.raises(CdiError, match="not a device node"):
+        resolve(path=str(link))
+    with pytest.raises(CdiError, match="no such file"):
+        resolve(path=str(tmp_path / "gone"))

@@ -1,0 +1,200 @@
+"""The client and its credentials, against the embedded API server and against canned answers."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+import yaml
+
+from nodeplug.kube import client as client_module
+from nodeplug.kube import credentials
+from nodeplug.kube.client import Client
+from nodeplug.kube.discovery import resource_version
+from nodeplug.kube.errors import ApiError, DraUnavailable
+from nodeplug.kubelet.apiserver import EmbeddedApiServer
+from nodeplug.model.errors import ConfigError
+from nodeplug.plugin.dra.cluster import Cluster
+
+
+@pytest.fixture(autouse=True)
+def no_ambient_cluster(monkeypatch):
+    for name in ("KUBECONFIG", "KUBERNETES_SERVICE_HOST"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+async def api(tmp_path, request):
+    async with EmbeddedApiServer(tmp_path / "api", **getattr(request, "param", {})) as server:
+        server.write_kubeconfig(tmp_path / "config")
+        yield server
+
+
+@pytest.fixture
+async def client(api, tmp_path):
+    async with Client.load(tmp_path / "config", timeout=60) as loaded:
+        yield loaded
+
+
+def as_user(tmp_path, **user):
+    config = yaml.safe_load((tmp_path / "config").read_text())
+    config["users"][0]["user"] = user
+    (tmp_path / "config").write_text(yaml.dump(config))
+    return Client.load(tmp_path / "config", timeout=60)
+
+
+def use(client):
+    return client.collection("v1", "nodes").list()
+
+
+@contextlib.asynccontextmanager
+async def answering(reply, timeout=60):
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(reply)
+        await reader.read()
+        writer.close()
+
+    async def nobody(refused):
+        return ""
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        async with Client(credentials.Connection(url, False, nobody), timeout=timeout) as client:
+            yield client
+
+
+@pytest.mark.parametrize(
+    ("api", "version"),
+    [({"minor": 32}, "v1beta1"), ({"minor": 33}, "v1beta2"), ({"minor": 34}, "v1")],
+    indirect=["api"],
+)
+async def test_every_verb_works_on_v1_objects(api, client, version, monkeypatch):
+    monkeypatch.setattr(client_module, "_PAGE_SIZE", 2)
+    assert await resource_version(client) == version
+    slices = client.collection(f"resource.k8s.io/{version}", "resourceslices")
+    devices = [{"name": "d", "attributes": {"text": {"string": "a\u2028b"}}}]
+    pool = {"name": "p", "resourceSliceCount": 1}
+    spec = {"driver": "x.io", "nodeName": "n", "pool": pool, "devices": devices}
+    for name in "abc":
+        await slices.create({"kind": "ResourceSlice", "metadata": {"name": name}, "spec": spec})
+    listing = await slices.list(fields="spec.driver=x.io")
+    assert [item["spec"]["devices"] for item in listing.items] == [devices] * 3
+    await slices.patch("a", {"metadata": {"labels": {"k": "v"}}})
+    for stale in (slices.update(listing.items[0]), slices.delete("a", uid="another")):
+        with pytest.raises(ApiError) as refusal:
+            await stale
+        assert (refusal.value.status, refusal.value.passing) == (409, False)
+    await slices.delete("b")
+    await slices.delete_all(fields="spec.nodeName=n")
+    async with contextlib.aclosing(slices.watch(listing.version)) as watch:
+        events = [await anext(watch) for _ in range(4)]
+    assert [kind for kind, _ in events] == ["MODIFIED", "DELETED", "DELETED", "DELETED"]
+    assert events[0][1]["spec"]["devices"] == devices
+    api.expire_resource_versions()
+    with pytest.raises(ApiError, match="410"):
+        await anext(slices.watch(listing.version))
+
+
+@pytest.mark.parametrize(
+    ("api", "advice"),
+    [({"minor": 29}, "1.32 or newer"), ({"minor": 33, "dra": False}, "v1beta1=true")],
+    indirect=["api"],
+)
+async def test_a_server_without_dra_is_explained(client, advice):
+    with pytest.raises(DraUnavailable, match=advice):
+        await resource_version(client)
+
+
+async def test_a_version_that_is_no_longer_served_is_not_a_missing_claim(client):
+    cluster = Cluster(client)
+    cluster._version = "v1beta1"
+    with pytest.raises(ApiError) as refusal:
+        await cluster.claim("default", "mine")
+    assert refusal.value.passing
+    assert await cluster.claim("default", "mine") is None
+
+
+async def test_a_busy_server_says_when_to_return():
+    reply = b"HTTP/1.1 429 Busy\r\nRetry-After: 7\r\nContent-Length: 5\r\n\r\nlater"
+    async with answering(reply) as client:
+        with pytest.raises(ApiError, match="later") as refusal:
+            await use(client)
+    assert (refusal.value.retry_after, refusal.value.passing) == (7, True)
+
+
+@pytest.mark.parametrize("reply", [b"", b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{"])
+async def test_a_silent_server_meets_the_deadline(reply):
+    async with answering(reply, timeout=0.02) as client:
+        for call in (use(client), anext(client.collection("v1", "nodes").watch("1", seconds=0))):
+            with pytest.raises(ApiError, match="did not answer in time"):
+                await call
+
+
+async def test_a_rotated_service_account_token_is_used_at_once(api, tmp_path, monkeypatch):
+    api.write_service_account(tmp_path / "account")
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path / "account")
+    for name, value in api.in_cluster_environment.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "account/token").write_text("expired")
+    async with Client.load() as client:
+        with pytest.raises(ApiError, match="401"):
+            await use(client)
+        (tmp_path / "account/token").write_text(f"{api.token}\n")
+        assert (await use(client)).items == []
+
+
+async def test_an_exec_plugin_runs_again_when_its_token_is_refused_or_expired(api, tmp_path):
+    statuses = [
+        {"token": "revoked"},
+        {"token": api.token, "expirationTimestamp": "2001-01-01T00:00:00Z"},
+        {"token": api.token},
+    ]
+    (tmp_path / "left").write_text("".join(json.dumps({"status": s}) + "\n" for s in statuses))
+    script = """
+        case $KUBERNETES_EXEC_INFO in *ExecCredential*) ;; *) exit 3;; esac
+        head -n 1 "$LEFT"; rest=$(tail -n +2 "$LEFT"); echo "$rest" > "$LEFT"
+    """
+    plugin = {
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "command": "sh",
+        "args": ["-c", script],
+        "env": [{"name": "LEFT", "value": str(tmp_path / "left")}],
+    }
+    async with as_user(tmp_path, exec=plugin) as client:
+        for _ in range(3):
+            await use(client)
+    assert [request.code for request in api.requests] == [401, 200, 200, 200]
+    assert not (tmp_path / "left").read_text().strip()
+    async with as_user(
+        tmp_path, exec={**plugin, "args": ["-c", "echo log in >&2; exit 1"]}
+    ) as client:
+        with pytest.raises(ApiError, match="sh exited with 1: log in"):
+            await use(client)
+
+
+async def test_kubeconfig_lists_are_merged_and_beat_the_service_account(api, tmp_path, monkeypatch):
+    user = yaml.safe_load((tmp_path / "config").read_text())["users"][0]["name"]
+    as_user(tmp_path, token="overridden")
+    (tmp_path / "first").mkdir()
+    (tmp_path / "first/token").write_text(api.token)
+    text = f"\ufeffusers:\r\n- name: {user}\r\n  user: {{tokenFile: token}}\r\n"
+    (tmp_path / "first/config").write_text(text)
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/none:{tmp_path}/first/config:{tmp_path}/config")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", api.host)
+    async with Client.load() as client:
+        assert (await use(client)).items == []
+
+
+@pytest.mark.parametrize("text", [None, "", "[]", "token: [secret", "current-context: gone"])
+def test_an_unusable_kubeconfig_is_one_clear_error(tmp_path, text):
+    if text is not None:
+        (tmp_path / "config").write_text(text)
+    with pytest.raises(ConfigError, match=f"cannot use {tmp_path}/config: .*Fix: ") as refusal:
+        Client.load(tmp_path / "config")
+    assert "secret" not in str(refusal.value)
+
+
+def test_no_credentials_is_one_clear_error():
+    with pytest.raises(ConfigError, match="no credentials"):
+        Client.load()
