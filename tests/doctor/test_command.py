@@ -36,6 +36,11 @@ def test_saved_facts_survive_an_editor_and_fields_from_a_newer_release(tmp_path,
     assert doctor("--from", path).output.endswith("\nNo problems found.\n")
 
 
+def test_saved_facts_may_come_in_a_code_fence():
+    fenced = b"```json\n" + VERSION_1.read_bytes() + b"```\n"
+    assert storage.decode(fenced, "pasted") == storage.load(VERSION_1)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -40,6 +40,7 @@ FORMS = {
     "json": each_line(lambda line: json.dumps({"ts": 1.5, "msg": line})),
     "json with escaped slashes": each_line(lambda line: json.dumps(line).replace("/", "\\/")),
     "pasted": "Hi, any ideas?\n```\n" + each_line(lambda line: f"> {line}") + "```\nThanks",
+    "copied from a web page": KLOG.replace(" ", "\xa0"),
     "one string": json.dumps(KLOG),
     "a string in a string": json.dumps(json.dumps(KLOG)),
     "a long string": json.dumps(("noise\n" * 500).join(KLOG.splitlines(keepends=True))),

@@ -114,10 +114,21 @@ def test_our_own_agent_is_clean_under_both_apis(cluster):
 
 @pytest.mark.cluster("1.29", "1.32-dra-off")
 def test_the_gate_is_off_in_the_file_that_the_kubelet_reads(cluster):
+    arguments = DRIVER, "--versions", "1.0.0,v1beta1.DRAPlugin"
+    driver = start(cluster, *arguments)
+    driver.wait_log("no handler registered")
+    driver.stop(signal.SIGKILL)
+    cluster.kubelet.wait_log("connection refused")
+    findings = from_log(cluster, cluster.kubelet)["findings"]
+    assert [(each["id"], each["severity"]) for each in findings] == [
+        ("dra-gate-off", "error"),
+        ("socket-dead", "info"),
+    ]
+    first(from_log(cluster, driver), "dra-gate-off")
+
+    start(cluster, *arguments).wait_log("serving")
     decoy = cluster.kubelet_root / "config.yaml"
     decoy.write_text("featureGates:\n  DynamicResourceAllocation: true\n")
-    driver = start(cluster, DRIVER, "--versions", "1.0.0,v1beta1.DRAPlugin")
-    driver.wait_log("no handler registered")
     nobody = cluster.service_account_kubeconfig("nobody")
     try:
         reports = doctor(cluster), doctor(cluster, "--kubeconfig", nobody)
@@ -129,15 +140,6 @@ def test_the_gate_is_off_in_the_file_that_the_kubelet_reads(cluster):
         assert f"{decoy} switches it on in vain" in text
         assert ids(report) == ["dra-gate-off"]
     assert [skip["id"] for skip in reports[1]["skipped"]] == ["node"]
-
-    driver.stop(signal.SIGKILL)
-    cluster.kubelet.wait_log("connection refused")
-    findings = from_log(cluster, cluster.kubelet)["findings"]
-    assert [(each["id"], each["severity"]) for each in findings] == [
-        ("dra-gate-off", "error"),
-        ("socket-dead", "info"),
-    ]
-    first(from_log(cluster, driver), "dra-gate-off")
 
 
 @pytest.mark.cluster("1.25")

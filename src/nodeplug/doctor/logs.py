@@ -44,6 +44,7 @@ class _Tally:
     seen: dict[str, dict[str, _Repeats]] = field(default_factory=dict)  # by ID, then by subject
 
     def add(self, text: str) -> None:
+        text = text.replace("\xa0", " ")  # as copied from a web page
         if "\\" in text or "\x1b" in text:
             text = _ESCAPED.sub(r"\1", _COLOUR.sub("", text))
         for message in _BREAK.split(text):

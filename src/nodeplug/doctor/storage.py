@@ -43,6 +43,8 @@ def load(path: Path) -> Facts:
 def decode(data: bytes, name: str) -> Facts:
     if len(data) > LARGEST:
         raise ConfigError(f"{name} is larger than {LARGEST >> 20} MiB", _FIX)
+    if data.lstrip().startswith(b"```"):  # as pasted into a bug report
+        data = data.strip().removeprefix(b"```json").strip(b"`")
     try:
         document = json.loads(data)  # unlike msgspec, it knows byte order marks and UTF-16
     except (ValueError, RecursionError):
@@ -51,7 +53,7 @@ def decode(data: bytes, name: str) -> Facts:
         raise ConfigError(f"{name} does not hold a node's facts", _FIX)
     if (version := document.get("version")) != VERSION:
         raise ConfigError(
-            f"{name} has format version {clean(str(version))}, and this nodeplug reads {VERSION}",
+            f"{name} has format version {clean(repr(version))}, and this nodeplug reads {VERSION}",
             "read it with the nodeplug that saved it, or a newer one",
         )
     try:

@@ -50,7 +50,8 @@ class Cluster:
             try:
                 return await source
             except ApiError as error:
-                raise Unavailable(f"{error.cause}. It needs permission to {access}.") from None
+                need = "permission" if error.status in (401, 403) else "to be able"
+                raise Unavailable(f"{error.cause}. It needs {need} to {access}.") from None
 
         return await self._sources.read(name, explained(), seconds)
 

@@ -22,7 +22,6 @@ def slices_of_dead_driver(facts: Facts) -> Problems:
     stale = [each.path for each in sockets if each.state == "stale" and each.watched]
     for driver, slices in orphans.items():
         own = [path for path in stale if driver in path] or stale
-        wipes = (node.minor(facts) or 0) >= 34
         yield Problem(
             f"The DRA driver {driver} is dead, and its ResourceSlices still attract pods",
             [
@@ -30,9 +29,10 @@ def slices_of_dead_driver(facts: Facts) -> Problems:
                 f"{some(each.name for each in slices)}.",
                 f"No registration socket answers for {driver}."
                 + (f" Without a listener: {some(own)}." if own else ""),
-                "This kubelet removes the slices 30 s after it loses a driver that was registered."
-                if wipes
-                else "Before Kubernetes 1.34 the kubelet notices only when the socket file goes.",
+                "Before Kubernetes 1.34 the kubelet notices only when the socket file goes."
+                if (node.minor(facts) or 34) < 34
+                else "From Kubernetes 1.34 the kubelet removes the slices 30 s after it loses a "
+                "registered driver.",
             ],
             "Start the driver again. If it has gone for good, "
             + (f"delete {some(own)}, and " if own else "")
