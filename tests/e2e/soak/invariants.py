@@ -8,7 +8,7 @@ from nodeplug.wire.messages import podresources_pb2
 from tests.e2e.cluster import wait_for
 from tests.e2e.soak.node import DRIVER
 
-PATIENCE = 150  # seconds; the kubelet's own retries take over a minute
+PATIENCE = 90  # seconds; the kubelet backs off from a restarted API server for up to a minute
 # Growth of one process since it first served pods. Pools of threads fill up over time.
 ALLOWED_GROWTH = {"threads": 12, "descriptors": 6, "MiB": 12}
 

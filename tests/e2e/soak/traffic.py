@@ -79,7 +79,12 @@ class Traffic:
         script = f'test -c "/dev/$SOAK_DEVICE" || exit {NO_DEVICE}; exec sleep {seconds}'
         if api == "dra":
             self._cluster.claim(name, f"dra.{DRIVER}")
-            manifest = self._cluster.pod_manifest(script, name, claims=[name])
+            # Under another name in the pod. If it has its own, and is prepared twice, kubelet 1.34
+            # repeats its health in the pod's status, and the API server refuses every update.
+            claims = [{"name": "device", "resourceClaimName": name}]
+            manifest = self._cluster.pod_manifest(
+                script, name, claims=["device"], resourceClaims=claims
+            )
         else:
             manifest = self._cluster.pod_manifest(script, name, {f"{DRIVER}/{api}": 1})
         manifest["spec"]["containers"][0]["env"] = [{"name": "SOAK_POD", "value": name}]
