@@ -83,6 +83,12 @@ def test_yaml_is_read_as_people_save_it_and_cannot_multiply():
         parse_spec(b"a: &a [*a]", yaml=True)
 
 
+def test_a_yaml_error_gives_the_line_and_does_not_quote_it():
+    with pytest.raises(CdiError) as refusal:
+        parse_spec(b"kind: a\nenv: [A=secret", yaml=True)
+    assert refusal.value.cause == "failed to parse CDI Spec: invalid YAML in line 2"
+
+
 def test_names():
     assert parse_name("v.io/c=0000:01:00.0") == ("v.io", "c", "0000:01:00.0")
     for name in ("a", "v.io=a", "v.io/c=", "v.io/c/d=a", "v.io/c=a\n"):

@@ -27,6 +27,8 @@ def opaque(parameters, source="FromClaim", requests=(), driver=NAME):
 
 class Static(nodeplug.Driver):
     name = NAME
+    # So that no deadline passes by chance while a test skips time.
+    timeouts = nodeplug.Timeouts(dra=1e9, discover=1e9, stuck=1e9)
 
     def __init__(self, *found):
         self.found = found or [device("a"), device("b")]

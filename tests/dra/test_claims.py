@@ -117,6 +117,7 @@ async def test_passing_faults_are_retried_inside_the_call(node):
 async def test_a_hanging_hook_is_answered_for_by_the_deadline(node):
     lab, release = Lab(), threading.Event()
     lab.faults["prepare"] = [release.wait]
+    lab.timeouts = nodeplug.Timeouts()
     await node.serve_dra(lab)
     call = asyncio.create_task(node.prepare(await node.allocate("a")))
     await node.wait_until(lambda: "prepare a" in lab.calls)

@@ -30,8 +30,8 @@ async def relisted(node):
     await node.wait_until(lambda: node.api.watches)
     node.api.expire_resource_versions()
     mark = node.api.requests[-1].number
-    await node.pass_time_until(
-        lambda: any(r.verb == "watch" and r.number > mark for r in node.api.requests), step=1
+    await node.wait_until(
+        lambda: any(r.verb == "watch" and r.number > mark for r in node.api.requests)
     )
 
 
@@ -148,7 +148,7 @@ async def test_an_outage_shows_in_readiness_and_is_caught_up_with(node, caplog):
     await node.wait_until(lambda: "cannot reach the API server" in plugin.status.reason)
     driver.replace(device("c"))
     await node.api.start()
-    await node.pass_time_until(lambda: plugin.status.ready, step=1)
+    await plugin.wait_ready()
     await wait_for_devices(node, 1)
 
 

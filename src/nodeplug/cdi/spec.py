@@ -211,9 +211,11 @@ def _load_yaml(data: bytes) -> object:
 
     try:
         return yaml.safe_load(data)
-    except (yaml.YAMLError, LookupError, AttributeError, TypeError) as error:
-        # PyYAML lets the latter three escape from a scalar that does not suit its tag.
-        raise ValueError(" ".join(str(error).split())) from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
+        # PyYAML lets the others escape from a scalar that does not suit its tag.
+        # Their text is left out, since it quotes the file and so perhaps a secret.
+        mark = getattr(error, "problem_mark", None)
+        raise ValueError("invalid YAML" + (f" in line {mark.line + 1}" if mark else "")) from None
 
 
 def _without_nulls(document: object) -> object:
