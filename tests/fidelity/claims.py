@@ -82,6 +82,7 @@ async def a_cdi_name_that_does_not_resolve(node):
     _, outcome = await node.run(claims=[await node.claim()])
     assert outcome == (
         "CreateContainerError",
+        "failed to create containerd container: "
         f"CDI device injection failed: unresolvable CDI devices {name}",
     )
 

@@ -71,7 +71,7 @@ class Node:
         await plugin.listen()
         await plugin.register()
         await self.until(lambda: plugin.streams)
-        health = [health for _, health in plugin.devices]
+        health = [device[1] for device in plugin.devices]
         await self.until_capacity(len(health), health.count("Healthy"))
         return plugin
 

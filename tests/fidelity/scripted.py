@@ -60,9 +60,9 @@ class Scripted:
             server.unlink()
         await self.die()
 
-    async def die(self):
+    async def die(self, grace=None):
         """Its sockets stay behind."""
-        await asyncio.gather(*(server.stop(unlink=False) for server in self._servers))
+        await asyncio.gather(*(server.stop(grace, unlink=False) for server in self._servers))
 
     async def _serve(self, path, routes):
         path.parent.mkdir(exist_ok=True)

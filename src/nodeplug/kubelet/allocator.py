@@ -18,7 +18,7 @@ from nodeplug.kubelet.claims import (
 )
 from nodeplug.model.names import dra_name
 
-_MAX_STEPS = 100_000  # a search that backtracks for longer has no answer worth the wait
+_MAX_STEPS = 20_000  # a search that backtracks for longer has no answer worth the wait
 _Key = tuple[str, ...]
 
 
@@ -111,14 +111,18 @@ class _Ledger:
     """What is left of each device, of its capacity, and of each pool's counters."""
 
     def __init__(self, slices: Sequence[Object], devices: Iterable[PublishedDevice]) -> None:
-        self._devices: dict[_Key, Object] = {(d.driver, d.pool, d.name): d.body for d in devices}
+        self._draws: dict[_Key, dict[_Key, Fraction]] = defaultdict(dict)  # on the counters
         self._holders: dict[_Key, int] = defaultdict(int)
         self._left: dict[_Key, Fraction] = defaultdict(Fraction)
         for each in current_slices(slices):
             pool = (each["spec"]["driver"], each["spec"]["pool"]["name"])
             for group in each["spec"].get("sharedCounters") or ():
-                self._left.update(_amounts((*pool, "counter", group["name"]), group["counters"]))
-        for key, body in self._devices.items():
+                self._left.update(_amounts((*pool, "#counter", group["name"]), group["counters"]))
+        for device in devices:
+            key, body = (device.driver, device.pool, device.name), device.body
+            for use in body.get("consumesCounters") or ():
+                prefix = (device.driver, device.pool, "#counter", use["counterSet"])
+                self._draws[key] |= _amounts(prefix, use["counters"])
             if body.get("allowMultipleAllocations"):
                 self._left.update(_amounts((*key, "capacity"), body.get("capacity") or {}))
 
@@ -145,8 +149,7 @@ class _Ledger:
             for name, amount in (result.get("consumedCapacity") or {}).items()
         }
         if not self._holders[device]:  # a shared device draws on the counters once
-            for use in self._devices.get(device, {}).get("consumesCounters") or ():
-                costs |= _amounts((*device[:2], "counter", use["counterSet"]), use["counters"])
+            costs |= self._draws[device]
         return costs
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from nodeplug.kube.quantity import parse_quantity
 from nodeplug.model.errors import ConfigError
 
 Object = dict[str, Any]
@@ -46,6 +47,11 @@ class Request:
             object.__setattr__(self, "count", len(self.devices))
         if type(self.count) is not int or self.count < 1:
             raise ConfigError(f"the request's count is {self.count!r}", "ask for at least 1")
+        for amount in self.capacity.values():
+            try:
+                parse_quantity(amount)
+            except ValueError:
+                raise ConfigError(f"{amount!r} is not a quantity", 'write 2 or "2Gi"') from None
 
 
 @dataclass(frozen=True)

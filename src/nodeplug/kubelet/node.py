@@ -208,6 +208,7 @@ class Node:
     async def _start_api_server(self) -> None:
         if self._api_kind is None:
             return
+        _refuse_a_foreign_kubeconfig(self.kubeconfig)
         real = self._api_kind == "real"
         make = apiserver.RealApiServer if real else apiserver.EmbeddedApiServer
         directory = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="np-api")))
@@ -255,6 +256,17 @@ def _dra_gate(wanted: bool | None, version: versions.Version, api_server: str | 
     if wanted and api_server is None:
         raise ConfigError("DRA needs an API server", "do not pass api_server=None")
     return modelled and api_server is not None if wanted is None else wanted
+
+
+def _refuse_a_foreign_kubeconfig(path: Path) -> None:
+    """One of ours may be left from a run that was killed. Any other holds someone's credentials."""
+    with contextlib.suppress(OSError):
+        if path.is_file() and b'"current-context": "nodeplug"' in path.read_bytes():
+            return
+    if os.path.lexists(path):
+        raise ConfigError(
+            f"{path} would be overwritten", "give the embedded kubelet a directory of its own"
+        )
 
 
 def _private_root() -> Path:

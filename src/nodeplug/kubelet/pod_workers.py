@@ -37,11 +37,11 @@ class PodWorkers:
         self._wakers: dict[str, asyncio.Event] = {}
 
     def start(self, pods: Iterable[Pod]) -> None:
-        """Every pod that was on the node is admitted again, after a pause if one has to start."""
+        """Every pod that was on the node is admitted again, after a pause unless all just run on."""
         waiting = [pod for pod in pods if pod.phase != "Failed" or pod.deleted]
         for pod in waiting:
             self.add(pod)
-        late = any(pod.phase == "Pending" for pod in waiting)
+        late = not all(state.running for pod in waiting for state in pod.containers.values())
         self._context.tasks.spawn(self._admit_all(pause=late))
 
     def add(self, pod: Pod) -> None:

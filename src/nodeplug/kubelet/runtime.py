@@ -13,6 +13,8 @@ from nodeplug.model.devices import DeviceNode, Mount
 from nodeplug.model.errors import NodeplugError
 from nodeplug.wire.messages import deviceplugin_pb2 as pb
 
+_CDI_FAILED = "failed to create containerd container: CDI device injection failed"
+
 
 def create_container(
     context: Context,
@@ -41,7 +43,7 @@ def create_container(
                 container, registry.resolve(container.cdi_devices, host_root=context.host_root)
             )
         except NodeplugError as error:
-            raise Failure(f"CDI device injection failed: {error.cause}") from None
+            raise Failure(f"{_CDI_FAILED}: {error.cause}") from None
     return container
 
 

@@ -5,6 +5,7 @@ import asyncio
 from nodeplug.kubelet import versions
 from nodeplug.kubelet.apiserver import ApiError
 from nodeplug.kubelet.context import Context
+from nodeplug.model.names import is_dns_subdomain
 
 _RETRY_SECONDS = [2**n for n in range(8)]
 
@@ -53,17 +54,13 @@ class Wiper:
         api = self._context.api
         selector = f"spec.nodeName={self._context.node_name}"
         if driver:
-            selector += f",spec.driver={_escape(driver)}"
+            selector += f",spec.driver={driver}"
         try:
-            if api:
+            # A driver may call itself anything, but only a valid name can have slices.
+            if api and (not driver or is_dns_subdomain(driver.lower())):
                 await api.delete_collection("ResourceSlice", fields=selector)
         except ApiError as error:
             if error.status != 404:
                 return False
         self._context.journal.emit("wiped", driver, message="" if driver else "all drivers")
         return True
-
-
-def _escape(value: str) -> str:
-    """A driver may call itself anything, and must not thereby select another's slices."""
-    return "".join(f"\\{c}" if c in "\\,=" else c for c in value)
