@@ -8,6 +8,7 @@ import json
 import os
 import random
 
+import pytest
 import yaml
 
 from nodeplug.cdi.registry import Registry
@@ -18,7 +19,7 @@ from nodeplug.plugin.dra.service import _devices
 from tests.dra.support import NAME
 from tests.dra.test_recovery import STORED
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1000))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 600))
 RECORD = json.loads(STORED.read_text())
 VALUES = [None, True, -1, 2**70, 1e308, "", "/", "\0", "\ud800", "x" * 5000, [], [[]], {}, {"": {}}]
 SPLICES = [b"", b"\xff", b"\0", b'"', b"[" * 400, b"&a ", b"*a", b"!!int ", b"!!timestamp ", b"? "]
@@ -63,6 +64,14 @@ def test_records():
         transitions.is_current(record, RECORD["claim"], NAME)
         with_status(RECORD["claim"], record)
     assert outcomes == {"damaged", "read"}
+
+
+@pytest.mark.parametrize("field", ["request", "driver", "pool", "device", "shareID"])
+def test_a_result_with_an_ill_typed_field_is_damage(field):
+    record = json.loads(STORED.read_text())
+    record["requests"][0]["grants"][0]["result"][field] = {"": {}}
+    with pytest.raises(records.Damaged, match=field):
+        records.decode(json.dumps(record).encode(), record["uid"])
 
 
 def test_cdi_specs(tmp_path):

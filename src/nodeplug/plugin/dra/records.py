@@ -151,7 +151,10 @@ class _Header(msgspec.Struct):
 
 
 class _Result(msgspec.Struct):
+    request: str
+    driver: str
     pool: str
+    device: str
     share_id: str | None = msgspec.field(name="shareID", default=None)
 
 
