@@ -13,6 +13,7 @@ ARCHIVE_VARIABLE = "NODEPLUG_E2E_IMAGES"
 BASE = "localhost/python-base:1"
 IMAGE = f"localhost/nodeplug:{version('nodeplug')}"
 DRIVER_IMAGE = "localhost/foo-driver:1"
+DEBIAN_TRUST = "/etc/ssl/certs/ca-certificates.crt"
 # A mount namespace, so that an interrupted run leaves no mount behind.
 UNSHARE = ["unshare", "--mount"]
 
@@ -43,7 +44,7 @@ def build_images(archive):
         buildah("add", "--quiet", "base", base_files(), "/")
         buildah("commit", "--quiet", "--rm", "base", BASE)
         # pip trusts what this machine trusts, so that it works behind a proxy too.
-        trust = f"{ssl.get_default_verify_paths().cafile}:/etc/ssl/certs/ca-certificates.crt:ro"
+        trust = f"{ssl.get_default_verify_paths().cafile or DEBIAN_TRUST}:{DEBIAN_TRUST}:ro"
         build = ["build", "--quiet", "--isolation=chroot", "--pull-never", f"--volume={trust}"]
         buildah(*build, f"--build-arg=BASE={BASE}", f"--tag={IMAGE}", PROJECT)
         buildah(*build, f"--tag={DRIVER_IMAGE}", PROJECT / "deploy/examples/driver")
