@@ -111,6 +111,16 @@ def test_what_a_reload_cannot_change_safely_is_said(tree, scratch, caplog):
     assert "drain the node" in caplog.text
 
 
+async def test_a_match_that_a_reload_adds_is_looked_up_at_allocation(serve, tree, scratch):
+    kubelet = await serve(config=configure(scratch / "c.yaml", FUSE % 1))
+    configure(scratch / "c.yaml", ZIGBEE)
+    await kubelet.wait_for_resource("devic.es/zigbee")
+    # As in a real sysfs, this change sends no event.
+    uevent = tree.path("/sys/bus/usb/devices/1-1/1-1:1.0/ttyUSB0/tty/ttyUSB0/uevent")
+    uevent.write_text("DEVNAME=ttyUSB1\n")
+    assert given(await kubelet.run_pod({"devic.es/zigbee": 1})) == {"/dev/zigbee": "/dev/ttyUSB1"}
+
+
 def test_an_unplugged_device_is_remembered_until_its_selector_changes(tree, scratch):
     agent = agent_for(tree.root, config=configure(scratch / "c.yaml", ZIGBEE))
     scan(agent)

@@ -18,7 +18,7 @@ from nodeplug import (
 )
 from nodeplug.agent.explain import Explanation, explain
 from nodeplug.agent.hardware import match_units
-from nodeplug.agent.sources import Sources, find_file
+from nodeplug.agent.sources import Config, Sources, find_file
 from nodeplug.agent.survey import Offer, survey
 from nodeplug.agent.units import Host, Unit
 from nodeplug.agent.usual import path_entry, usual_entries
@@ -53,13 +53,13 @@ def load_agent(
 class Agent(Driver):
     """Offers what the configuration names, and follows changes to it and to the hardware."""
 
-    interval = 5  # for what sends no file event, such as a change of kernel driver
+    interval = 10  # for what sends no file event, such as a change of kernel driver
     metrics_prefix = "generic_device_plugin"
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
         self._data: bytes | None = sources.read_file()
-        self._config = sources.load(self._data)
+        self._use(sources.load(self._data))
         self._file = sources.file.absolute() if sources.file and sources.file.is_file() else None
         self._offers: Mapping[str, Offer] = {}
         self._explained: object = None
@@ -81,12 +81,6 @@ class Agent(Driver):
             yield Resource(offer.resource.name, api=offer.resource.api)
             yield from offer.devices
 
-    def prepare(self, allocation: Allocation) -> Edits | None:
-        """Look hardware up again: since the last scan its nodes may have become another's."""
-        host = Host(self.host_root)
-        current = [self._current(device, host) for device in allocation.devices]
-        return None if current == list(allocation.devices) else merge(current)
-
     def explain(self) -> Iterator[tuple[Offer, list[Explanation]]]:
         """Each resource of the last scan, with what its selectors make of the host."""
         host = Host(self.host_root)
@@ -96,6 +90,18 @@ class Agent(Driver):
     @property
     def warnings(self) -> Sequence[str]:
         return self._config.warnings
+
+    def _use(self, config: Config) -> None:
+        self._config = config
+        # Paths need no `prepare`, and a driver without one is spared a thread and a disk write.
+        if any(group.match for resource in config.resources for group in resource.groups):
+            self.prepare = self._look_again  # type: ignore[method-assign]
+
+    def _look_again(self, allocation: Allocation) -> Edits | None:
+        """Since the last scan, the hardware's nodes may have become another device's."""
+        host = Host(self.host_root)
+        current = [self._current(device, host) for device in allocation.devices]
+        return None if current == list(allocation.devices) else merge(current)
 
     def _current(self, device: Device, host: Host) -> Device:
         offer = self._offers.get(device.resource)
@@ -151,7 +157,7 @@ class Agent(Driver):
                     resource.api,
                     extra={"resource": resource.name},
                 )
-        self._config = config
+        self._use(config)
 
     def _report(self, host: Host) -> None:
         """Log what needs the operator, each thing once for as long as it lasts."""
@@ -182,4 +188,4 @@ class _UsualAgent(Agent):
 
     def start(self) -> None:
         if entries := usual_entries(Host(self.host_root)):
-            self._config = replace(self._sources, devices=[json.dumps(entries)]).load(b"")
+            self._use(replace(self._sources, devices=[json.dumps(entries)]).load(b""))
