@@ -1,6 +1,7 @@
 """Registration, health and the slices, against the embedded kubelet and API server."""
 
 import asyncio
+import socket
 
 import pytest
 
@@ -8,6 +9,7 @@ import nodeplug
 from nodeplug.kube.client import Collection
 from nodeplug.kube.errors import ApiError
 from nodeplug.kubelet.claims import published_devices
+from nodeplug.plugin.listeners import fresh_socket_path
 from tests.dra.support import NAME, Static, device
 
 TAINT = {"key": "example.com/k", "effect": "NoSchedule"}
@@ -86,6 +88,19 @@ async def test_kubelet_1_32_hears_again_of_the_instance_that_remains(node):
     await old.stop()
     await node.wait_for_event("registered", after=mark)
     await wait_for_devices(node, 2)
+
+
+@pytest.mark.parametrize("node", [{"kubernetes": "1.33"}], indirect=True)
+async def test_the_socket_of_an_instance_that_died_is_removed(node):
+    await node.serve_dra(Static())
+    (ours,) = node.sockets()
+    with socket.socket(socket.AF_UNIX) as other:
+        other.bind(str(node.root / "other"))
+        other.listen()
+        (node.root / "other").rename(fresh_socket_path(node.registry_directory, NAME))
+        await node.advance(1)
+        assert len(node.sockets()) == 2
+    await node.pass_time_until(lambda: node.sockets() == [ours], step=1)
 
 
 async def test_health_moves_both_ways_and_does_not_expire(node):

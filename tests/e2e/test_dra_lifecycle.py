@@ -253,3 +253,14 @@ def test_the_remaining_instance_registers_again_with_kubelet_1_32(cluster):
     wait_for(lambda: new.process.log().count("registered with") == 2, "a second registration")
     cluster.claim("after", puppet.name)
     assert cluster.run_pod("echo $BOOT", claims=["after"]) == "first\n"
+
+
+@pytest.mark.cluster("1.33")
+def test_the_older_instance_serves_when_the_newer_is_killed(cluster):
+    puppet = Puppet(cluster)
+    puppet.serve().wait_ready()
+    puppet.serve().wait_ready().process.stop(SIGKILL)
+    wait_for(lambda: len(list(cluster.kubelet_root.glob("plugins_registry/*"))) == 1, "its removal")
+    cluster.claim("after", puppet.name)
+    pod = cluster.start_pod(claims=["after"])
+    hurry(cluster, pod, lambda: phase(cluster, pod) == "Running", "the pod to start")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from urllib.parse import urlsplit
 
 import pytest
 import yaml
@@ -60,7 +61,7 @@ async def answering(reply, timeout=60):
 
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        async with Client(credentials.Connection(url, False, nobody), timeout=timeout) as client:
+        async with Client(credentials.Connection(url, None, nobody), timeout=timeout) as client:
             yield client
 
 
@@ -184,6 +185,24 @@ async def test_kubeconfig_lists_are_merged_and_beat_the_service_account(api, tmp
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", api.host)
     async with Client.load() as client:
         assert (await use(client)).items == []
+
+
+@pytest.mark.parametrize(
+    ("host", "proxied"),
+    [
+        ("api.example.com", True),
+        ("api.internal", False),
+        ("10.96.0.1", False),
+        ("127.0.0.1", False),
+    ],
+)
+def test_no_proxy_may_list_domains_and_networks(monkeypatch, host, proxied):
+    monkeypatch.setenv("https_proxy", "me:p%40ss@proxy.example.com:3128")
+    monkeypatch.setenv("no_proxy", ".internal, 10.96.0.0/12")
+    proxy = client_module._proxy_for(urlsplit(f"https://{host}:6443"))
+    assert (proxy and (proxy.url.port, proxy.auth)) == (
+        (3128, (b"me", b"p@ss")) if proxied else None
+    )
 
 
 @pytest.mark.parametrize("text", [None, "", "[]", "token: [secret", "current-context: gone"])

@@ -8,9 +8,9 @@ import urllib.request
 from collections.abc import AsyncGenerator, Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
-from urllib.parse import quote
+from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
 
-import httpx2 as httpx
+import httpcore2 as httpcore
 import msgspec
 
 from nodeplug.kube.conversion import GROUP, Object, from_v1, to_v1
@@ -20,7 +20,7 @@ from nodeplug.model.errors import ConfigError
 
 Query = dict[str, str | int | None]
 
-# Each further request at once costs a TLS handshake, and slows httpx's pool for all the others.
+# Each further request at once costs a TLS handshake, and slows the pool for all the others.
 _REQUESTS_AT_ONCE = 4
 _PAGE_SIZE = 500
 
@@ -36,15 +36,21 @@ class Client:
         self._timeout = timeout
         self._turns = asyncio.Semaphore(_REQUESTS_AT_ONCE)
         try:
-            self._server = httpx.URL(connection.server)
-        except httpx.InvalidURL as error:
+            self._server = urlsplit(connection.server)
+            self._port = self._server.port
+            self._host = (self._server.hostname or "").encode("ascii")
+            if not (self._host and self._server.scheme in ("http", "https")):
+                raise ValueError("it is not like https://host:port")
+        except ValueError as error:
             raise ConfigError(
-                f"the API server's address is not a URL: {error}", "correct the kubeconfig"
+                f"the API server's address is unusable: {error}", "correct it in the kubeconfig"
             ) from None
-        self._transport = httpx.AsyncHTTPTransport(
-            verify=connection.tls,
+        # httpx on top of this would double the cost of a request, and we need nothing of it.
+        self._pool = httpcore.AsyncConnectionPool(
+            ssl_context=connection.tls,
             proxy=_proxy_for(self._server),
-            limits=httpx.Limits(keepalive_expiry=60),
+            max_connections=None,
+            keepalive_expiry=60,
             socket_options=_keepalive_options(),
         )
 
@@ -61,7 +67,7 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
-        await self._transport.aclose()
+        await self._pool.aclose()
 
     def collection(
         self, api_version: str, plural: str, namespace: str | None = None
@@ -97,8 +103,7 @@ class Client:
                 response = await self._open("GET", path, query, None)
             try:
                 on_open()
-                # Not aiter_lines(), which also splits at characters that JSON strings may hold.
-                chunks, pending = response.aiter_bytes(), b""
+                chunks, pending = response.aiter_stream(), b""
                 while True:
                     async with asyncio.timeout_at(deadline):
                         chunk = await anext(chunks, None)
@@ -119,35 +124,48 @@ class Client:
 
     async def _open(
         self, method: str, path: str, query: Query, body: Object | None
-    ) -> httpx.Response:
-        headers = {"Accept": "application/json, */*", "User-Agent": "nodeplug"}
+    ) -> httpcore.Response:
+        headers = {
+            "Host": self._server.netloc.rpartition("@")[2],
+            "Accept": "application/json, */*",
+            "User-Agent": "nodeplug",
+        }
         if body is not None:
             subtype = "merge-patch+json" if method == "PATCH" else "json"
             headers["Content-Type"] = f"application/{subtype}"
-        url = str(self._server).rstrip("/") + path
-        params = {key: value for key, value in query.items() if value is not None} or None
-        content = None if body is None else msgspec.json.encode(body)
+        content = b"" if body is None else msgspec.json.encode(body)
+        if content:
+            headers["Content-Length"] = str(len(content))
+        target = quote(self._server.path.rstrip("/") + path, safe="/%:")
+        if given := {key: value for key, value in query.items() if value is not None}:
+            target += f"?{urlencode(given)}"
+        url = httpcore.URL(
+            scheme=self._server.scheme, host=self._host, port=self._port, target=target
+        )
 
-        async def send(authorization: str) -> httpx.Response:
+        async def send(authorization: str) -> httpcore.Response:
             signed = {**headers, "Authorization": authorization} if authorization else headers
-            request = httpx.Request(method, url, params=params, content=content, headers=signed)
-            return await self._transport.handle_async_request(request)
+            request = httpcore.Request(method, url, headers=list(signed.items()), content=content)
+            return await self._pool.handle_async_request(request)
 
         authorization = await self._authorize("")
         response = await send(authorization)
-        if response.status_code == 401:
-            await _read(response)
-            if (renewed := await self._authorize(authorization)) != authorization:
+        answer = b"" if response.status < 300 else await _read(response)
+        if response.status == 401:
+            renewed = await self._authorize(authorization)
+            if renewed != authorization:
                 response = await send(renewed)
-        if response.is_success:
+                answer = b"" if response.status < 300 else await _read(response)
+        if response.status < 300:
             return response
-        answer = await _read(response)
         try:
             status = _decode(answer)
         except (msgspec.MsgspecError, UnicodeError):
             status = {"message": answer.decode(errors="replace").strip()[:200]}
-        wait = response.headers.get("Retry-After", "")
-        raise _refusal(f"{method} {path}", {**status, "code": response.status_code}, wait)
+        wait = next((v for name, v in response.headers if name.lower() == b"retry-after"), b"")
+        raise _refusal(
+            f"{method} {path}", {**status, "code": response.status}, wait.decode("latin-1")
+        )
 
 
 class Collection:
@@ -239,7 +257,7 @@ def _segment(name: str) -> str:
     return quote(name, safe="", errors="replace")
 
 
-async def _read(response: httpx.Response) -> bytes:
+async def _read(response: httpcore.Response) -> bytes:
     try:
         return await response.aread()
     finally:
@@ -267,9 +285,9 @@ def _translated(request: str) -> Iterator[None]:
         yield
     except CredentialError as error:
         raise ApiError(401, str(error), request=request) from None
-    except TimeoutError:
+    except (TimeoutError, httpcore.TimeoutException):
         raise ApiError(0, "the API server did not answer in time", request=request) from None
-    except (httpx.HTTPError, OSError) as error:
+    except (httpcore.NetworkError, httpcore.ProtocolError, httpcore.ProxyError, OSError) as error:
         fault = str(error) or type(error).__name__
         raise ApiError(0, f"cannot reach the API server: {fault}", request=request) from None
     except (msgspec.MsgspecError, UnicodeError):
@@ -286,13 +304,16 @@ def _keepalive_options() -> list[tuple[int, int, int]]:
     ]
 
 
-def _proxy_for(server: httpx.URL) -> str | None:
+def _proxy_for(server: SplitResult) -> httpcore.Proxy | None:
     """HTTPS_PROXY and NO_PROXY as Go reads them: with networks, and never for loopback."""
-    proxies = urllib.request.getproxies()
-    if server.host == "localhost" or urllib.request.proxy_bypass(server.host):
+    proxies, host = urllib.request.getproxies(), server.hostname or ""
+    if server.scheme not in proxies or host == "localhost" or urllib.request.proxy_bypass(host):
         return None
     for network in ("127.0.0.0/8", "::1", *proxies.get("no", "").split(",")):
         with contextlib.suppress(ValueError):
-            if ipaddress.ip_address(server.host) in ipaddress.ip_network(network.strip(), False):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(network.strip(), False):
                 return None
-    return proxies.get(server.scheme)
+    address = proxies[server.scheme]
+    proxy = urlsplit(address if "://" in address else f"http://{address}")
+    login = (unquote(proxy.username), unquote(proxy.password or "")) if proxy.username else None
+    return httpcore.Proxy(f"{proxy.scheme}://{proxy.netloc.rpartition('@')[2]}", auth=login)

@@ -38,7 +38,7 @@ class CredentialError(Exception):
 @dataclass(frozen=True)
 class Connection:
     server: str
-    tls: ssl.SSLContext | bool
+    tls: ssl.SSLContext | None
     authorize: Authorize
 
 
@@ -59,7 +59,7 @@ def load_connection(kubeconfig: Path | None, *, home: bool = False) -> Connectio
         user = config.user or User()
         server = config.cluster.server
         plain = server.startswith("http://")
-        tls = not plain and verify_cluster(config.cluster, user, config.abs_file)
+        tls = None if plain else verify_cluster(config.cluster, user, config.abs_file)
         return Connection(server, tls, _authorizer(config, user))
     except yaml.YAMLError:  # its text would quote the file, tokens included
         fault = "it is not valid YAML"

@@ -14,7 +14,7 @@ from nodeplug.host.files import remove
 from nodeplug.model.errors import NodeplugError
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.cluster import Cluster
-from nodeplug.wire import methods
+from nodeplug.wire import methods, sockets
 from nodeplug.wire.messages import registration_pb2 as registration
 from nodeplug.wire.server import Route, unary
 
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 STATUS_KEY = "dra registration"
 
 _PATIENCE_SECONDS = 15
+_OVERLAP_SECONDS = 1  # a death makes no file event
 
 
 class Registration:
@@ -57,17 +58,29 @@ class Registration:
             )
 
     async def outlive_others(self, cluster: Cluster, node: str) -> NoReturn:
-        """Kubelet 1.32 forgets a driver when any instance leaves, and tells none of the rest."""
+        """Stay reachable when another instance of the driver goes.
+
+        Kubelet 1.33 calls the newest instance for as long as its socket exists, even a dead one.
+        Kubelet 1.32 forgets a driver when any instance leaves, and tells none of the rest.
+        """
         pattern = self._path.name[: -len("??????.sock")] + "??????.sock"
         changed, others = asyncio.Event(), False
         with contextlib.closing(FileEvents(changed.set)) as events:
             events.watch([self._path.with_name(pattern)])
             while True:
                 changed.clear()
-                before, others = others, bool({*self._path.parent.glob(pattern)} - {self._path})
+                before, others = others, self._remove_dead_others(pattern)
                 if before and not others and await _runs_1_32(cluster, node):
                     remove(self._path)  # we then listen again, which registers us anew
-                await changed.wait()
+                await self._context.clock.wait(changed, _OVERLAP_SECONDS if others else None)
+
+    def _remove_dead_others(self, pattern: str) -> bool:
+        """Returns whether there were others, dead or alive."""
+        others = {*self._path.parent.glob(pattern)} - {self._path}
+        for path in others:
+            if sockets.probe(path) is sockets.State.DEAD:
+                remove(path)
+        return bool(others)
 
     async def _get_info(self, request: registration.InfoRequest) -> registration.PluginInfo:
         return registration.PluginInfo(
