@@ -10,6 +10,8 @@ from nodeplug.kube.client import Collection
 from nodeplug.kube.errors import ApiError
 from nodeplug.kubelet.claims import published_devices
 from nodeplug.plugin.listeners import fresh_socket_path
+from nodeplug.wire import methods
+from nodeplug.wire.client import Client
 from tests.dra.support import NAME, Static, device
 
 TAINT = {"key": "example.com/k", "effect": "NoSchedule"}
@@ -58,6 +60,27 @@ async def test_serving_is_not_being_ready(node, scratch, caplog):
     plugin = await node.serve_dra(Static(), kubelet_root=scratch, wait=False)
     await node.pass_time_until(lambda: "no kubelet has called" in caplog.text, step=1)
     assert f"register the driver from {scratch}" in plugin.status.reason
+
+
+async def test_a_later_refusal_withdraws_the_slices(node):
+    plugin = await node.serve_dra(Static())
+    notify = methods.NOTIFY_REGISTRATION_STATUS
+    async with Client(node.sockets()[0]) as client:
+        for accepted in (False, True):
+            await client.call(notify, notify.request(plugin_registered=accepted, error="why"))
+            await node.wait_for_slices(lambda slices, wanted=accepted: bool(slices) == wanted)
+            assert plugin.status.ready <= accepted
+
+
+async def test_the_first_slice_waits_for_the_registration(node):
+    await node.stop()
+    began = node.clock.now()
+    plugin = await node.serve_dra(Static(), wait=False)
+    await node.wait_until(lambda: node.api.watches)
+    await asyncio.sleep(0.05)
+    assert node.writes() == [] or node.clock.now() - began > 3
+    await node.start()
+    await plugin.wait_ready()
 
 
 async def test_a_wrong_node_name_is_named_as_the_cause(node):

@@ -65,11 +65,12 @@ def test_a_killed_driver_keeps_its_slices_for_30_seconds(cluster):
     print(f"wiped after {time.monotonic() - killed:.1f} s")
     assert time.monotonic() - killed > 29
     assert prompt.uids() == uids
-    servers[1].process.start()
-    servers[1].wait_ready()
-    assert pool_size(late.slices()) == 1
     cluster.claim("late", late.name)
-    assert cluster.run_pod("echo $BOOT", claims=["late"]) == "first\n"
+    waiting = cluster.start_pod("true", claims=["late"])
+    servers[1].process.start()
+    cluster.wait_pod(waiting, "Succeeded")
+    assert "FailedPrepare" not in str(cluster.events(waiting))
+    assert pool_size(late.slices()) == 1
     assert len(list((cluster.kubelet_root / "plugins_registry").glob("*.sock"))) == 2
 
 

@@ -31,6 +31,7 @@ STATUS_KEY = "slices"
 _RELIST_SECONDS = (900, 1800)
 _HEALTHY_WATCH_SECONDS = 10
 _TAKEOVER_SECONDS = 0.25  # only while another instance publishes something else than we would
+_REGISTRATION_SECONDS = 3  # a kubelet looks for new sockets once a second
 _WRITES_AT_ONCE = 4
 _STALE = (404, 409, 410)  # our view is out of date, which a list cures
 
@@ -51,11 +52,14 @@ class Publisher:
         self._backoff = Backoff(first=0.1, last=20)
         self._budget = Budget(self._clock, burst=100)  # bounds a fight with another writer
         self._wake = asyncio.Event()
+        self._answered = asyncio.Event()
+        self._patient_until = self._clock.now() + _REGISTRATION_SECONDS
         self._dirty = self._relist = self._refused = self._watching = False
         self._reported: set[str] = set()
 
     def registered(self, accepted: bool) -> None:
         """A kubelet that refuses us would start pods without their devices, so we attract none."""
+        self._answered.set()
         if accepted or not self._refused:
             self._relist = accepted  # a kubelet wipes slices when it starts
             self._refused = not accepted
@@ -169,6 +173,11 @@ class Publisher:
         if plan and not self._try_lock():
             self._dirty = True
             return is_complete(self._view.slices.values())
+        if plan.create and not self._answered.is_set():
+            # A pod that is scheduled before we are registered waits a minute for its second try.
+            await self._clock.wait(self._answered, self._patient_until - self._clock.now())
+            if self._refused:
+                return True
         if plan:
             await self._budget.spend()
             # The garbage collector deletes the slices of a Node that has been created anew.
