@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import subprocess
 
-from benchmarks.contenders import AGENT, DRIVER, FLOOR, GO, SDK, Job, contenders
+from benchmarks.contenders import AGENT, DRIVER, FLOOR, GO, GO_TWO_PHASE, SDK, Job, contenders
 from benchmarks.tables import Samples, latency_table
 from nodeplug.kubelet.claims import Request, allocation_status, claim_spec, published_devices
 from nodeplug.wire import methods
@@ -64,12 +64,12 @@ class Claims:
 
 
 async def prepare(peers):
-    names, job = [AGENT, SDK, GO], Job("dra", devices=100)
+    names, job = [AGENT, GO, SDK, GO_TWO_PHASE], Job("dra", devices=100)
     alone, together = ({name: Samples() for name in names} for _ in range(2))
     async with contextlib.AsyncExitStack() as stack:
         entered = await stack.enter_async_context(contenders(peers, names, job, api_server="real"))
         claims = {each.name: await stack.enter_async_context(Claims.of(each)) for each in entered}
-        for _ in range(6):
+        for _ in range(5):
             for name, own in claims.items():
                 for claim in own.all[:50]:
                     await own.prepare(claim, alone[name])

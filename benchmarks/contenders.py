@@ -18,6 +18,7 @@ DRIVER = interop.DRIVER  # every contender takes the Go driver's name
 AGENT = "the agent"
 SDK = "an SDK driver"
 GO = "Go"
+GO_TWO_PHASE = "Go, two checkpoints"
 FLOOR = "bare grpc.aio"
 GENERIC = "generic-device-plugin"
 
@@ -72,9 +73,10 @@ class Contender:
         dra = [f"--kubelet-root={kubelet.root}", f"--cdi-directory={kubelet.cdi_directory}"]
         if self.name == FLOOR:
             return [sys.executable, _HERE / "floor.py", kubelet.plugin_directory]
-        if self.name == GO and job.api == "dra":
+        if self.name in (GO, GO_TWO_PHASE) and job.api == "dra":
             # By default client-go makes 5 requests a second, which would decide every race.
-            return [peers.dra_driver, *dra, f"--devices={job.devices}", "--qps=-1"]
+            flags = ["--qps=-1", f"--two-phase={self.name == GO_TWO_PHASE}"]
+            return [peers.dra_driver, *dra, f"--devices={job.devices}", *flags]
         if self.name == GO:
             return [peers.device_plugin, directory, f"--devices={job.devices}"]
         serve = [sys.executable, "-m", "nodeplug", "serve", f"--api={job.api}", *dra]

@@ -5,7 +5,8 @@ Both offer `--devices` (8) devices, foo-0 and up. Each gives a container /dev/nu
 device-plugin   resource go.example.com/foo; sets FOO=foo-0,foo-1
                 --plugin-directory
 dra-driver      driver go.example.com; sets FOO_0=1
-                --kubelet-root --cdi-directory --kubeconfig --node-name --qps --report-status
+                --kubelet-root --cdi-directory --kubeconfig --node-name
+                --qps --report-status --two-phase
 
 allocate-timer is the client that the benchmarks time Allocate with.
 """

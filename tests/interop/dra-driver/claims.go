@@ -21,6 +21,11 @@ import (
 
 const cdiKind = driverName + "/claim"
 
+type checkpoint struct {
+	Held     []string
+	Prepared bool
+}
+
 // driver keeps one checkpoint file for each prepared claim. The library serializes its calls.
 type driver struct {
 	checkpoints string
@@ -42,12 +47,12 @@ func newDriver(checkpoints string, devices []resourceapi.Device, client *draclie
 		return nil, err
 	}
 	for _, path := range paths {
-		var held []string
+		var saved checkpoint
 		data, err := os.ReadFile(path)
-		if err := errors.Join(err, json.Unmarshal(data, &held)); err != nil {
+		if err := errors.Join(err, json.Unmarshal(data, &saved)); err != nil {
 			return nil, fmt.Errorf("%s: %w", path, err)
 		}
-		for _, name := range held {
+		for _, name := range saved.Held {
 			d.holders[name] = types.UID(strings.TrimSuffix(filepath.Base(path), ".json"))
 		}
 	}
@@ -103,7 +108,12 @@ func (d *driver) prepare(claim *resourceapi.ResourceClaim) ([]kubeletplugin.Devi
 	if len(devices) == 0 {
 		return nil, nil
 	}
-	if err := writeJSON(d.checkpointPath(claim.UID), held, true); err != nil {
+	if *twoPhase {
+		if err := writeJSON(d.checkpointPath(claim.UID), checkpoint{Held: held}, true); err != nil {
+			return nil, err
+		}
+	}
+	if err := writeJSON(d.checkpointPath(claim.UID), checkpoint{held, true}, true); err != nil {
 		return nil, err
 	}
 	for _, name := range held {

@@ -32,6 +32,7 @@ var (
 	nodeName     = flag.String("node-name", os.Getenv("NODE_NAME"), "this node's name")
 	deviceCount  = flag.Int("devices", 8, "how many devices to offer")
 	qps          = flag.Float64("qps", 0, "API requests a second (0: the default, -1: no limit)")
+	twoPhase     = flag.Bool("two-phase", false, "also checkpoint before preparing, as side effects need")
 	reportStatus = flag.Bool("report-status", false, "write device status to prepared claims")
 )
 
