@@ -54,6 +54,8 @@ MESSAGES = [
     ("driver-not-registered", "a.io",
         "plugin name a.io not found in the list of registered DRA plugins"),
     ("kubelet-skips-claims", "c1", "internal error: unable to get claim info for ResourceClaim c1"),
+    ("kubelet-duplicates-health", "", "is invalid: status.containerStatuses[0]"
+        ".allocatedResourcesStatus[0].resources[1].resourceID: Duplicate value"),
     ("claim-replaced", "c1", "old ResourceClaim with same name c1 and different UID 1 still"),
     ("claim-not-reserved", "c1", "pod p (1) is not allowed to use ResourceClaim c1 (2)"),
     ("claims-unanswered", "", PREPARE + "NodePrepareResources skipped 1 ResourceClaims"),

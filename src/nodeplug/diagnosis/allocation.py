@@ -73,6 +73,15 @@ CAUSES = (
         "in the pod's resourceClaims.",
     ),
     Known(
+        id="kubelet-duplicates-health",
+        phrases=("resourceID: Duplicate value",),
+        title="A kubelet bug keeps a running pod's status at Pending",
+        cause="When pods that share a claim start together, the kubelet records its devices "
+        "twice. With ResourceHealthStatus on, the API server then refuses the pods' status.",
+        fix="Re-create those pods one at a time, or switch the kubelet's ResourceHealthStatus "
+        "gate off.",
+    ),
+    Known(
         id="claim-replaced",
         phrases=("old ResourceClaim with same name",),
         subject=rf"same name ({NAME})",

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import tomllib
 from typing import Any
 
@@ -140,20 +139,10 @@ def specs(host: Host, runtime: Runtime | None, runtime_version: str) -> list[Cdi
                 read_by_runtime=path in read,
                 read_only=host.procfs.is_read_only(1, resolved),
                 devices=registry.names,
-                errors={
-                    f"{path}/{file.name}": _without_excerpt(error)
-                    for file, error in registry.errors.items()
-                },
+                errors={f"{path}/{file.name}": error for file, error in registry.errors.items()},
             )
         )
     return directories
-
-
-def _without_excerpt(error: str) -> str:
-    """A YAML error goes on to quote the file, whose environment values may be secret."""
-    first, _, rest = error.partition(' in "<')
-    line = re.search(r"line \d+", rest)
-    return f"{first}, at {line[0]}" if line else first
 
 
 def _highest(runtime_version: str) -> str:
