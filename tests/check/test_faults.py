@@ -68,6 +68,12 @@ async def test_a_check_of_the_other_api_is_skipped_if_it_was_asked_for(scratch):
     assert (result.status, result.detail) == ("skip", "the program does not use DRA")
 
 
+async def test_the_kubelets_wait_for_a_deleted_socket_is_not_held_against_the_plugin(scratch):
+    limits = replace(PATIENT, recover=8)  # less than the kubelet's ten seconds
+    report = await check(scratch, DEVICE, "notices-late", ["kubelet.restart"], limits)
+    assert report["kubelet.restart"].status == "pass"
+
+
 async def test_a_run_ends_when_its_time_is_used_up(scratch):
     checks = ["kubelet.restart", "stop.sigterm"]
     report = await check(scratch, DEVICE, "registers-once", checks, replace(PATIENT, total=0.5))

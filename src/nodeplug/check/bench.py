@@ -17,6 +17,7 @@ from nodeplug.check.record import Record, listening
 from nodeplug.check.site import PLACEHOLDERS, Site
 from nodeplug.check.verdicts import Broken, Minor, Problem, some
 from nodeplug.kubelet import Kubelet
+from nodeplug.kubelet.connection import DIAL_SECONDS
 from nodeplug.wire.client import Client
 from nodeplug.wire.errors import Code, RpcError
 from nodeplug.wire.methods import Request, Response, Unary
@@ -24,6 +25,7 @@ from nodeplug.wire.methods import Request, Response, Unary
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.01
+_RECOVERY_STEPS = 8
 _PLACEHOLDER = re.compile(r"\{(" + "|".join(PLACEHOLDERS) + r")\}")
 
 
@@ -177,7 +179,7 @@ class Bench:
         if not self.program.running:
             return f"the program {self.program.fate}"
         if not (absent := self.absent(mark)):
-            return "the program published no device"
+            return f"the program published no device in {self.limits.start:g} s"
         refusals = [
             e.error for e in self.record.events("refused", after=mark) if e.plugin in absent
         ]
@@ -186,8 +188,14 @@ class Bench:
 
     async def recover(self, mark: int, event: str, among: list[str] | None = None) -> None:
         """Wait for the program to be back after `event`. Exiting to be restarted will just do."""
-        if await self.while_running(lambda: not self.absent(mark, among), self.limits.recover):
-            return
+        for _ in range(_RECOVERY_STEPS):
+            step = self.limits.recover / _RECOVERY_STEPS
+            if await self.while_running(lambda: not self.absent(mark, among), step):
+                return
+            # A plugin that registers a socket which is gone deserves its error, and a second try.
+            attempts = self.record.events("register", after=mark)[-1:]
+            if any(event.endpoint and not listening(event.endpoint) for event in attempts):
+                await self.kubelet.advance(DIAL_SECONDS)
         if self.program.running:
             raise Problem(f"{self.limits.recover:g} s after {event}, {self.describe_absence(mark)}")
         exited = self.program

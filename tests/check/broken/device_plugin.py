@@ -30,6 +30,7 @@ class Plugin:
     def __init__(self):
         self.streams = 0
         self.failures = 0
+        self.dial_failed = False
         self.allocated = set()
         self.started = set()
         self.servers = []
@@ -119,7 +120,7 @@ class Plugin:
             await client.call(methods.REGISTER, request)
         if FAULT == "registers-first":
             await self.listen()
-        for _ in range(100):
+        for _ in range(500):
             if self.streams:
                 break
             await asyncio.sleep(POLL_SECONDS / 2)
@@ -139,6 +140,8 @@ class Plugin:
 
     async def keep_listening(self):
         if self.identity and not SOCKET.exists():
+            if FAULT == "notices-late" and not self.dial_failed:
+                return
             if FAULT == "exits-with-kubelet":
                 sys.exit("the kubelet has restarted")
             if FAULT != "watches-only-stream" or not self.streams:
@@ -156,6 +159,7 @@ class Plugin:
             if FAULT == "registers-first":
                 sys.exit(1)
             self.failures += 1
+            self.dial_failed = "failed to dial" in error.message
             cut_off = kubelet_was_up and "failed to connect" not in error.message
             if (FAULT == "gives-up" and self.failures > 2) or (
                 FAULT == "gives-up-if-cut" and cut_off

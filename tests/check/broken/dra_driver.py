@@ -61,7 +61,9 @@ async def get_info(request):
 
 
 async def notified(status):
-    if status.error and FAULT != "hides-refusal":
+    if status.plugin_registered:
+        print("registered", flush=True)
+    elif FAULT != "hides-refusal":
         print("the kubelet refused:", status.error)
     return registration_pb2.RegistrationStatusResponse()
 

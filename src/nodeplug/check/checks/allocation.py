@@ -155,8 +155,8 @@ def _is_device(path: str) -> bool:
     "Device permissions are made of r, w and m",
     severity="fail",
     expected="Each device node has permissions such as 'rw'.",
-    why="They become the container's cgroup rule. Without them it cannot open the device, or "
-    "does not start.",
+    why="They become the container's cgroup rule. With none, or with other letters, the runtime "
+    "cannot create the container.",
     fix="Set DeviceSpec.permissions to 'rw', or 'rwm' if the container may make nodes.",
     needs=_ALLOCATES,
 )

@@ -65,7 +65,11 @@ async def after_reboot(driver: Driver) -> str:
     await bench.kubelet.start()
     await _relaunch(driver, "a reboot")
     after = cdi_names(await driver.prepare(claim, "prepare after the reboot"))
-    driver.resolve({*before, *after})  # the kubelet's checkpoint keeps the earlier names too
+    try:
+        driver.resolve({*before, *after})  # the kubelet's checkpoint keeps the earlier names too
+    except Problem as problem:
+        caveat = "" if bench.site.isolated else " (without a namespace the boot ID is unchanged)"
+        raise Problem(f"{problem}{caveat}") from None
     return f"{count(len(after), 'name')} resolved"
 
 
