@@ -7,7 +7,7 @@ from hypothesis import given as for_all
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from nodeplug import DeviceNode, TemporaryError
+from nodeplug import Device, DeviceNode, TemporaryError
 from nodeplug.host import sysfs
 from tests.agent.support import STICK, ZIGBEE, agent_for, allocate, given, scan, scan_group, touch
 from tests.agent.trees import Tree
@@ -123,6 +123,15 @@ def test_unplugging_turns_a_device_unhealthy_until_it_is_back(tree):
     tree.become("replugged")
     back = scan(agent)["1-1"]
     assert (back.healthy, given(back)) == (True, {"/dev/zigbee": "/dev/ttyUSB2"})
+
+
+@pytest.mark.parametrize(("api", "health"), [("device-plugin", [False, True]), ("dra", [True])])
+def test_another_resources_stick_takes_the_port(tree, api, health):
+    other = ZIGBEE.replace("name: zigbee", "name: other").replace("A1000001", "D4")
+    agent = agent_for(tree.root, ZIGBEE, other, api=api)
+    scan(agent)
+    tree.path(f"{FIRST}/serial").write_text("D4\n")
+    assert [item.healthy for item in agent.discover() if isinstance(item, Device)] == health
 
 
 def test_a_change_of_driver_is_not_called_an_unplug(tree):

@@ -28,8 +28,8 @@ def survey(
 ) -> dict[str, Offer]:
     found = {resource.name: _find(resource, host) for resource in resources}
     withheld = conflicts(resources, found, host.root)
-    # A device that is gone must not shadow one that another resource has at its port now.
-    taken = {unit.key for units in found.values() for unit in units if unit.hardware}
+    # All resources under DRA share one set of IDs, in which what is gone gives way to what is here.
+    dra_keys = {unit.key for r in resources if r.api == "dra" for unit in found[r.name]}
     offers = {}
     for resource in resources:
         units, notes = [], []
@@ -39,6 +39,7 @@ def survey(
             else:
                 units.append(unit)
         if last := before.get(resource.name):
+            taken = dra_keys if resource.api == "dra" else {u.key for u in found[resource.name]}
             units += _unplugged(last, resource, taken, host)
         if sum(len(unit.copies) for unit in units) > MAX_DEVICES:
             units = list(_first_that_fit(units))
