@@ -6,6 +6,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+import nodeplug
 from nodeplug.cli.main import main
 from nodeplug.cli.target import load_driver
 from nodeplug.kubelet import Kubelet
@@ -102,3 +103,8 @@ async def test_a_failure_exits_1_with_one_message(scratch):
     assert process.returncode == 1
     assert (stdout + stderr).count(b"cannot write to") == 1
     assert b"Traceback" not in stdout + stderr
+
+
+def test_the_agent_prints_its_version_if_the_environment_asks():
+    result = CliRunner(env={"VERSION": "true"}).invoke(main, ["serve", "--config", "absent.yaml"])
+    assert (result.exit_code, result.stdout) == (0, f"nodeplug {nodeplug.__version__}\n")

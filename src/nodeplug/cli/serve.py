@@ -63,6 +63,10 @@ def command(**flags: Any) -> None:
       nodeplug serve --device '{name: fuse, groups: [{count: 10, paths: [{path: /dev/fuse}]}]}'
       nodeplug serve foo.py --api dra --listen :8080
     """
+    # generic-device-plugin reads each flag from the environment too.
+    if not flags["target"] and os.environ.get("VERSION", "").lower() in ("1", "t", "true"):
+        click.echo(f"nodeplug {__version__}")
+        return
     _log_to_stdout(flags["log_level"] or "info")
     names = ("target", "config", "devices", "domain", "api", "host_root")
     target = load_target(**{name: flags.pop(name) for name in names})

@@ -36,7 +36,7 @@ def absolute_path(field: str, value: Any) -> str:
 def tuple_of(field: str, values: object, kind: type[T]) -> tuple[T, ...]:
     if values == ():
         return ()
-    if isinstance(values, str) or not isinstance(values, Iterable):
+    if type(values) is not tuple and (isinstance(values, str) or not isinstance(values, Iterable)):
         refuse(field, values, f"a list of {kind.__name__}")
     items = tuple(values)
     for item in items:
@@ -47,7 +47,7 @@ def tuple_of(field: str, values: object, kind: type[T]) -> tuple[T, ...]:
 
 def mapping_of(field: str, values: object, *kinds: type) -> Mapping[str, Any]:
     """A private copy, so that the author's later changes cannot reach a snapshot."""
-    if values is EMPTY:
+    if values is EMPTY or values == {}:
         return EMPTY
     if not isinstance(values, Mapping):
         refuse(field, values, "a dict")

@@ -34,13 +34,17 @@ def check_offer(offer: Offer) -> None:
             _check_node(node)
 
 
-def container_response(edits: Edits) -> pb.ContainerAllocateResponse:
+def add_container(reply: pb.AllocateResponse, edits: Edits) -> None:
     if edits.status:
         raise DriverError(
             "the device plugin API cannot express Edits.status",
             "set it only when allocation.api is 'dra'",
         )
-    response = pb.ContainerAllocateResponse(envs=edits.env, annotations=edits.annotations)
+    response = reply.container_responses.add()
+    for name, value in edits.env.items():
+        response.envs[name] = value
+    for name, value in edits.annotations.items():
+        response.annotations[name] = value
     for node in edits.nodes:
         _check_node(node)
         response.devices.add(
@@ -56,7 +60,6 @@ def container_response(edits: Edits) -> pb.ContainerAllocateResponse:
         )
     for name in edits.cdi_devices:
         response.cdi_devices.add(name=name)
-    return response
 
 
 def _check_node(node: DeviceNode) -> None:

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nodeplug.model.allocation import Allocation, merge
+from nodeplug.model.allocation import NO_EDITS, Allocation, merge
 from nodeplug.model.devices import Device
 from nodeplug.model.errors import NodeplugError, PrepareError
 from nodeplug.model.names import digest
@@ -137,10 +137,12 @@ class ResourceService:
         for container in request.container_requests:
             ids = list(dict.fromkeys(container.devices_ids))
             devices = tuple(self._usable(id_) for id_ in ids)
-            allocation_id = digest("\0".join([self.name, *sorted(ids)]))
-            allocation = Allocation(allocation_id, "device-plugin", devices)
-            edits = merge(devices, await context.hooks.prepare(allocation, deadline))
-            response.container_responses.append(messages.container_response(edits))
+            edits = NO_EDITS
+            if defines(context.driver, "prepare"):
+                allocation_id = digest("\0".join([self.name, *sorted(ids)]))
+                allocation = Allocation(allocation_id, "device-plugin", devices)
+                edits = await context.hooks.prepare(allocation, deadline)
+            messages.add_container(response, merge(devices, edits))
             if self.options.pre_start_required:
                 await self._on_disk(deadline, self._resets.add, ids)
             context.metrics.add(ALLOCATIONS, self.name)
