@@ -51,10 +51,10 @@ def use(client):
 @contextlib.asynccontextmanager
 async def answering(reply, timeout=60):
     async def serve(reader, writer):
-        await reader.readuntil(b"\r\n\r\n")
-        writer.write(reply)
-        await reader.read()
-        writer.close()
+        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(reply)
+            await reader.read()
 
     async def nobody(refused):
         return ""
