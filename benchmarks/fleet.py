@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
-import httpx2
+import httpcore2
 
 import nodeplug
 from benchmarks.contenders import TIMEOUT
@@ -43,18 +43,18 @@ class Traffic:
         self._began = time.monotonic()
 
     def counting(self):
-        send = httpx2.AsyncHTTPTransport.handle_async_request
+        send = httpcore2.AsyncConnectionPool.handle_async_request
 
-        async def send_and_count(transport, request):
+        async def send_and_count(pool, request):
             if not (node := _node.get()):
-                return await send(transport, request)
+                return await send(pool, request)
             try:
-                response = await send(transport, request)
-            except httpx2.TransportError:
+                response = await send(pool, request)
+            except Exception:
                 self._requests.append((time.monotonic(), "unanswered"))
                 raise
-            kind = "read" if request.method == "GET" else "write"
-            if "watch" in request.url.params and response.is_success:
+            kind = "read" if request.method == b"GET" else "write"
+            if b"watch=true" in request.url.target and response.status == 200:
                 kind = "watch"
                 self._watching.add(node)
                 if len(self._watching) == _NODES:
@@ -62,7 +62,9 @@ class Traffic:
             self._requests.append((time.monotonic(), kind))
             return response
 
-        return mock.patch.object(httpx2.AsyncHTTPTransport, "handle_async_request", send_and_count)
+        return mock.patch.object(
+            httpcore2.AsyncConnectionPool, "handle_async_request", send_and_count
+        )
 
     async def all_watching(self):
         await self._all_watching.wait()

@@ -60,6 +60,9 @@ async def wipe(peers):
             await contender.offered()
 
     async with contenders(peers, [AGENT, GO], Job("dra")) as entered:
+        # For a minute the Go library believes in a slice that it wrote. A new process wrote none.
+        await entered[1].process.restart()
+        await asyncio.sleep(2)
         samples = await _alternate(entered, measure, {AGENT: 20, GO: 1}, rounds=1)
     return latency_table("Slices wiped, to restored", samples, base=AGENT)
 
