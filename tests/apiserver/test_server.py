@@ -1,6 +1,7 @@
 """What only the embedded API server does, and how it stands up to bad clients."""
 
 import asyncio
+import json
 import ssl
 import stat
 
@@ -113,6 +114,18 @@ async def test_what_is_not_http_is_refused(api, http, sent, status):
     assert (await reader.readline()).split()[1] == status
     writer.close()
     assert await http.names() == []
+
+
+async def test_a_large_reply_is_whole_before_the_connection_closes(api):
+    for index in range(40):
+        metadata = {"name": f"node-{index}", "annotations": {"a": "b" * 200_000}}
+        await api.create("Node", {"metadata": metadata})
+    reader, writer = await connect(api)
+    head = f"GET /api/v1/nodes HTTP/1.0\r\nAuthorization: Bearer {api.token}\r\n\r\n"
+    writer.write(head.encode())
+    _, body = (await reader.read()).split(b"\r\n\r\n")
+    writer.close()
+    assert len(json.loads(body)["items"]) == 40
 
 
 async def test_a_port_that_was_taken_meanwhile_is_one_clear_error(api):

@@ -77,6 +77,8 @@ class _Connection:
                 if self._http.our_state is not h11.DONE or self._http.their_state is not h11.DONE:
                     break
                 self._http.start_next_cycle()
+            self._writer.close()
+            await self._writer.wait_closed()  # or the end of a large reply would be cut off
         except h11.RemoteProtocolError as error:
             with contextlib.suppress(OSError, h11.LocalProtocolError):
                 await self._answer(Response(error.error_status_hint, b"", "text/plain"))
