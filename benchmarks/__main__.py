@@ -10,6 +10,7 @@ import platform
 import re
 import shutil
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -68,6 +69,7 @@ def main():
     names = options.names or list(BENCHMARKS)
     if NEED_A_REAL_API_SERVER & set(names) and "KUBEBUILDER_ASSETS" not in os.environ:
         os.environ["PATH"] = programs.search_path()
+    tempfile.tempdir = "/var/tmp"  # on a disk, so that fsync counts, and quieter than /tmp
     built = map(interop.build, ("device-plugin", "dra-driver", "allocate-timer"))
     peers = Peers(*built, options.generic_device_plugin)
     print(machine(), flush=True)

@@ -118,7 +118,7 @@ async def fleet(peers):
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     async with contextlib.AsyncExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="np", dir="/tmp")))
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="np")))
         api = await stack.enter_async_context(RealApiServer(directory / "api"))
         api.write_kubeconfig(directory / "kubeconfig")
         names = [f"node-{index}" for index in range(_NODES)]
