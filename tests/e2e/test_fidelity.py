@@ -14,11 +14,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nodeplug.harness import Harness
 from nodeplug.kube.conversion import from_v1
 from nodeplug.wire import sockets
+from tests.e2e.cluster import require
 from tests.e2e.cluster.busybox import IDLE
 from tests.fidelity import SCENARIOS
 from tests.fidelity.scenario import RUNNING, Node
+from tests.kubelet.drivers import Foo
 
 PROFILES = sorted({profile for scenario in SCENARIOS for profile in scenario.profiles})
 REPORT = "env | grep ^NP_ || :; ls -d /dev/np* /np* 2>/dev/null || :; echo end"
@@ -179,3 +182,17 @@ async def test_the_real_kubelet_does_what_the_embedded_one_does(cluster):
     failures += [await play(cluster, one) for one in ours if one.alone]
     if any(failures):
         pytest.fail("\n".join(filter(None, failures)), pytrace=False)
+
+
+async def test_the_embedded_kubelet_works_with_a_real_api_server():
+    require("kube-apiserver")
+    async with Harness(api_server="real", timeout=60) as kubelet:
+        plugin = await kubelet.serve(Foo(), api="dra")
+        claim = await kubelet.create_claim(Foo.name, devices=["foo-1"])
+        watcher = await kubelet.create_claim(Foo.name, devices=["foo-1"], admin_access=True)
+        pod = await kubelet.run_pod(claims=[claim, watcher])
+        assert pod.env == {"FOO": "foo-1"}
+        await kubelet.delete_pod(pod)
+        await plugin.stop()
+        await kubelet.advance(30)
+        await kubelet.wait_for_slices(lambda slices: not slices, timeout=20)

@@ -181,3 +181,11 @@ async def test_the_checkpoint_has_the_real_shape_and_a_damaged_one_stops_the_sta
     with pytest.raises(ConfigError, match="checkpoint is corrupted"):
         await kubelet.start()
     assert not kubelet.running
+
+
+async def test_the_clock_can_move_right_after_a_kill_and_a_healthy_start_queues_no_wipe(node):
+    driver = await node.serving_driver()
+    assert not [event for event in node.kubelet.events if event.kind.startswith("wipe-")]
+    await driver.die()
+    await node.kubelet.advance(30)
+    await node.kubelet.wait_for_slices(lambda slices: not slices, timeout=5)

@@ -42,7 +42,6 @@ async def test_the_same_under_dra_and_async(async_kubelet):
 
 def test_the_wipe_comes_by_moving_the_clock(kubelet):
     kubelet.serve(Foo(), api="dra").stop()
-    kubelet.wait_for_event("deregistered")
     assert kubelet.api.list("ResourceSlice")
     kubelet.advance(30)
     kubelet.wait_for_slices(lambda slices: not slices, timeout=5)

@@ -5,9 +5,9 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from nodeplug.harness.served import ServedDriver
 from nodeplug.harness.spawned import SpawnedCommand
@@ -16,6 +16,8 @@ from nodeplug.model.devices import Api
 from nodeplug.model.errors import ConfigError, DriverError
 from nodeplug.plugin.driver import Driver
 from nodeplug.plugin.settings import Settings
+
+T = TypeVar("T")
 
 _LOOK_SECONDS = 0.005
 _PLACEHOLDER = re.compile(r"\{(root|plugin_directory|cdi_directory|kubeconfig|node_name)\}")
@@ -27,10 +29,7 @@ class Harness(Kubelet):
     async def __aenter__(self) -> Self:
         self._plugins: list[ServedDriver | SpawnedCommand] = []
         self._plugins_are_back: asyncio.Event | None = None
-        await super().__aenter__()
-        looking = asyncio.create_task(self._keep_looking())
-        self._cleanup.callback(looking.cancel)
-        return self
+        return await super().__aenter__()
 
     @property
     def plugins(self) -> list[ServedDriver | SpawnedCommand]:
@@ -98,6 +97,17 @@ class Harness(Kubelet):
         await spawned.start()
         return spawned
 
+    async def wait_until(
+        self,
+        check: Callable[[], Awaitable[T | None] | T | None],
+        what: str = "a condition",
+        *,
+        timeout: float | None = None,
+    ) -> T:
+        """The first true result of `check`. It may look at a plugin's status or output too."""
+        seconds = self.timeout if timeout is None else timeout
+        return await self._journal.wait(check, what, seconds, poll=_LOOK_SECONDS)
+
     async def reboot(self) -> None:
         """Also restarts the running plugins, which are back before pods are admitted again.
 
@@ -135,9 +145,3 @@ class Harness(Kubelet):
 
     def _fill(self, text: str) -> str:
         return _PLACEHOLDER.sub(lambda match: str(getattr(self, match[1])), text)
-
-    async def _keep_looking(self) -> None:
-        """A wait may be for a plugin's status or output, whose changes are not kubelet events."""
-        while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            self._journal.wake()

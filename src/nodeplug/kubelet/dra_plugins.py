@@ -95,7 +95,7 @@ class DraPlugins:
         )
         driver.endpoints.append(new)
         self._watch(name, new)
-        self._sync(name)
+        self._sync(name, quietly=True)  # no news, unless the first dial fails
         for old in replaced:
             await _close(old)
 
@@ -154,11 +154,11 @@ class DraPlugins:
             return next((service for service in WATCH_HEALTH if service in supported), None)
         return _ALPHA_HEALTH if self._version.has(versions.WATCHES_HEALTH) else None
 
-    def _sync(self, name: str) -> None:
+    def _sync(self, name: str, *, quietly: bool = False) -> None:
         if name in self.drivers and self.drivers[name].connected:
             self.wiper.cancel(name)
         else:
-            self.wiper.queue(name)
+            self.wiper.queue(name, quietly=quietly)
 
     def _set_connected(self, name: str, endpoint: Endpoint, connected: bool) -> None:
         if endpoint.connected != connected:
@@ -187,6 +187,7 @@ class DraPlugins:
                 self._set_connected(name, endpoint, False)
             else:
                 endpoint.backing_off = True
+                self.wiper.announce(name)
                 await self._context.clock.sleep(backoff)
                 backoff = min(backoff * _BACKOFF_FACTOR, _LAST_BACKOFF)
 

@@ -103,7 +103,11 @@ class Journal:
             raise self._failures.popleft()
 
     async def wait(
-        self, check: Callable[[], Awaitable[T | None] | T | None], what: str, seconds: float | None
+        self,
+        check: Callable[[], Awaitable[T | None] | T | None],
+        what: str,
+        seconds: float,
+        poll: float | None = None,
     ) -> T:
         """The first true result of `check`. `seconds` are real ones, whatever the clock does."""
         changed = asyncio.Event()
@@ -116,7 +120,7 @@ class Journal:
                     result = check()
                     if found := await result if inspect.isawaitable(result) else result:
                         return found
-                    await changed.wait()
+                    await Clock().wait(changed, poll)
         except TimeoutError:
             if not limit.expired():
                 raise

@@ -79,7 +79,7 @@ class Kubelet(Node):
         timeout: float | None = None,
     ) -> T:
         """The first true result of `check`, which is called again after every event."""
-        return await self._journal.wait(check, what, self.timeout if timeout is None else timeout)
+        return await self._wait(check, what, timeout)
 
     async def wait_for_event(
         self,
@@ -104,7 +104,7 @@ class Kubelet(Node):
             return None
 
         what = " ".join(filter(None, (f"the event {kind!r}", call, plugin and f"of {plugin}")))
-        return await self.wait_until(find, what, timeout=timeout)
+        return await self._wait(find, what, timeout)
 
     async def wait_for_resource(
         self, name: str | None = None, *, healthy: int = 1, timeout: float | None = None
@@ -149,7 +149,7 @@ class Kubelet(Node):
             slices = await self.slices(driver)
             return (slices,) if check(slices) else None
 
-        found: tuple[list[Object]] = await self.wait_until(find, "the slices", timeout=timeout)
+        found: tuple[list[Object]] = await self._wait(find, "the slices", timeout)
         return found[0]
 
     async def create_claim(
@@ -245,10 +245,10 @@ class Kubelet(Node):
         if pod.deleted:
             raise ConfigError(f"pod {pod.name} has been deleted", "run another")
         staying = [container.name for container in pod.spec if not container.init]
-        await self.wait_until(
+        await self._wait(
             lambda: pod.reason or all(pod.containers[name].running for name in staying),
             f"pod {pod.name} to start",
-            timeout=timeout,
+            timeout,
         )
         if pod.reason:
             raise PodError(pod)
@@ -282,10 +282,10 @@ class Kubelet(Node):
         if force or pod.phase == "Failed":
             await self._remove_pod(pod)
             return
-        await self.wait_until(
+        await self._wait(
             lambda: pod.uid not in self._pods or pod.reason == UNPREPARE_FAILED,
             f"pod {pod.name} to go",
-            timeout=timeout,
+            timeout,
         )
         if pod.uid in self._pods:
             raise PodError(pod)
@@ -311,12 +311,18 @@ class Kubelet(Node):
             )
         return self._scheduler
 
+    async def _wait(
+        self, check: Callable[[], Awaitable[T | None] | T | None], what: str, timeout: float | None
+    ) -> T:
+        seconds = self.timeout if timeout is None else timeout
+        return await self._journal.wait(check, what, seconds)
+
     async def _wait_for_supply(
         self, check: Callable[[], Awaitable[T | None] | T | None], what: str, timeout: float | None
     ) -> T:
         """A timeout also says what is on offer, since the cause is often a misspelt name."""
         try:
-            return await self.wait_until(check, what, timeout=timeout)
+            return await self._wait(check, what, timeout)
         except WaitTimeout as error:
             offers = [f"{r.name} ({r.allocatable} healthy)" for r in self.resources.values()]
             offers += [f"DRA driver {name}" for name in self.drivers]

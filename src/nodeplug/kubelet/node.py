@@ -152,6 +152,8 @@ class Node:
         """Move the clock. Each timer that is then due fires once; wait for what follows from it."""
         if not 0 <= seconds < math.inf:
             raise ConfigError(f"the clock cannot move by {seconds} s", "give it 0 or more seconds")
+        if self._process:
+            await self._process.catch_up()
         await _settle()
         self.clock.advance(seconds)
         await _settle()

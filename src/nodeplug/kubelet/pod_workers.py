@@ -37,7 +37,7 @@ class PodWorkers:
         self._wakers: dict[str, asyncio.Event] = {}
 
     def start(self, pods: Iterable[Pod]) -> None:
-        """Every pod that was on the node is admitted again, after a pause unless all just run on."""
+        """The node's pods are admitted again, after a pause unless all their containers run."""
         waiting = [pod for pod in pods if pod.phase != "Failed" or pod.deleted]
         for pod in waiting:
             self.add(pod)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
 
 from nodeplug.host import layout
 from nodeplug.host.files import remove
@@ -15,10 +16,11 @@ from nodeplug.kubelet.pod_resources import PodResources
 from nodeplug.kubelet.pod_workers import PodWorkers
 from nodeplug.kubelet.pods import Pod
 from nodeplug.kubelet.watcher import Handler, PluginWatcher
-from nodeplug.wire import server
+from nodeplug.wire import server, sockets
 from nodeplug.wire.methods import REGISTER
 
 _STATUS_RETRY_SECONDS = 10
+_NOTICE_SECONDS = 1
 
 
 class Process:
@@ -76,6 +78,28 @@ class Process:
         await self.devices.plugins.drop_connections()
         if self.dra:
             await self.dra.plugins.drop_connections()
+
+    async def catch_up(self) -> None:
+        """Notice plugins that have just gone, so that their timers start before the clock moves."""
+        if self._watcher:
+            self._watcher.look()
+        gone = {
+            path
+            for path in self._connected_sockets()
+            if sockets.probe(path) is not sockets.State.LISTENING
+        }
+        with contextlib.suppress(TimeoutError):  # a connection can outlive its socket
+            async with asyncio.timeout(_NOTICE_SECONDS):
+                while gone & self._connected_sockets():
+                    await asyncio.sleep(0.001)
+
+    def _connected_sockets(self) -> set[Path]:
+        resources = self.devices.plugins.resources.values()
+        paths = {each.endpoint for each in resources if each.connected and each.endpoint}
+        if self.dra and self._context.version.has(versions.MONITORS_CONNECTIONS):
+            for driver in self.dra.plugins.drivers.values():
+                paths |= {each.path for each in driver.endpoints if each.connected}
+        return paths
 
     def _active_pods(self) -> set[str]:
         return {uid for uid, pod in self._pods.items() if pod.phase in ("Pending", "Running")}

@@ -59,6 +59,10 @@ class PluginWatcher:
         self._sockets = RegistrySockets(context.root / layout.REGISTRY, self._changed)
         self._sockets.scan()
 
+    def look(self) -> None:
+        """Look at the directory now, ahead of its file events."""
+        self._sockets.scan()
+
     def close(self) -> None:
         self._sockets.close()
 
