@@ -101,11 +101,8 @@ class Bench:
         }
         if self.site.isolated:
             environment |= self.record.api.in_cluster_environment
-        for name in ("NO_PROXY", "no_proxy"):
-            if name in environment or "HTTPS_PROXY" in environment or "https_proxy" in environment:
-                environment[name] = f"{self.record.api.host},{environment.get(name, '')}".rstrip(
-                    ","
-                )
+        direct = [os.environ.get("NO_PROXY") or os.environ.get("no_proxy"), self.record.api.host]
+        environment |= dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join(filter(None, direct)))
         return environment | {
             "KUBECONFIG": str(self.kubelet.kubeconfig),
             "NODE_NAME": self.kubelet.node_name,
@@ -143,15 +140,17 @@ class Bench:
                 raise Broken(f"the program {self.program.fate} by itself, before this check")
         await self.open()
         if not await self.while_running(
-            lambda: not self.absent(-1) and self._publishes(), self.limits.start
+            lambda: not self.absent(-1) and self._has_devices(), self.limits.start
         ):
             raise NoRestart(f"started again on a clean node, {self.describe_absence(-1)}")
 
     def _offers(self) -> bool:
-        return self.serving() and self._publishes()
+        return self.serving() and self._has_devices()
 
-    def _publishes(self) -> bool:
-        return all(map(self.record.published, self.drivers))
+    def _has_devices(self) -> bool:
+        if self.drivers:
+            return all(map(self.record.published, self.drivers))
+        return any(map(self.record.healthy, self.resources))  # a first list may be empty
 
     def serving(self) -> bool:
         """Whether the kubelet is connected to every plugin, and each takes new connections."""
@@ -179,7 +178,7 @@ class Bench:
         if not self.program.running:
             return f"the program {self.program.fate}"
         if not (absent := self.absent(mark)):
-            return f"the program published no device in {self.limits.start:g} s"
+            return f"the program offered no device in {self.limits.start:g} s"
         refusals = [
             e.error for e in self.record.events("refused", after=mark) if e.plugin in absent
         ]
