@@ -1,6 +1,7 @@
 """Whether time and memory grow faster than the job."""
 
 import asyncio
+import contextlib
 
 from benchmarks.calls import Claims
 from benchmarks.contenders import AGENT, SDK, Job, contenders
@@ -56,22 +57,25 @@ async def devices(peers):
 
 
 async def claims(peers):
-    rows, probes = [], 50
-    async with (
-        contenders(peers, [SDK], Job("dra", devices=1000 + probes)) as [contender],
-        Claims.of(contender) as own,
-    ):
-        prepared = 0
-        for held in (0, 10, 100, 1000):
-            for claim in own.all[prepared:held]:
+    counts, probes = (0, 100, 1000), 25
+    job = Job("dra", devices=counts[-1] + probes)
+    async with contextlib.AsyncExitStack() as stack:
+        entered = await stack.enter_async_context(contenders(peers, [SDK] * len(counts), job))
+        turns = []
+        for held, contender in zip(counts, entered, strict=True):
+            own = await stack.enter_async_context(Claims.of(contender))
+            for claim in own.all[:held]:
                 await own.prepare(claim, Samples())
-            prepared, preparing, unpreparing = held, Samples(), Samples()
-            for claim in own.all[-probes:] * 3:
+            turns.append((own, Samples(), Samples()))
+        for own, preparing, unpreparing in turns * 6:
+            for claim in own.all[-probes:]:
                 await own.prepare(claim, preparing)
                 with unpreparing.timing():
                     await own.unprepare([claim])
-            medians = duration(preparing.median), duration(unpreparing.median)
-            rows.append((f"{held:,}", *medians, mebibytes(contender.rss)))
+        rows = [
+            (f"{held:,}", *(duration(each.median) for each in samples), mebibytes(contender.rss))
+            for held, contender, (_, *samples) in zip(counts, entered, turns, strict=True)
+        ]
     header = ("Claims prepared already", "Prepare p50", "Unprepare p50", "RSS")
     return table("Many prepared claims (an SDK driver)", header, rows)
 
