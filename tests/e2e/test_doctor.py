@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.cluster import wait_for
-from tests.e2e.cluster.cleanup import reset_kubelet
 
 DRIVER = "things.example.com"
 WIDGET = "example.com/widget"
@@ -18,14 +17,14 @@ WIDGET = "example.com/widget"
 @pytest.fixture(autouse=True)
 def without_earlier_resources(cluster):
     """For five minutes a node keeps the capacity of a stopped plugin, which the doctor reports."""
-
-    def empty():
-        capacity = cluster.get("Node", cluster.node)["status"]["capacity"]
-        return all(amount == "0" for name, amount in capacity.items() if "/" in name)
-
-    if not empty():
-        reset_kubelet(cluster)
-        wait_for(empty, "a node without resources")
+    capacity = cluster.get("Node", cluster.node)["status"]["capacity"]
+    if left := {name: None for name, amount in capacity.items() if "/" in name and amount != "0"}:
+        cluster.kubelet.stop(signal.SIGKILL)
+        (cluster.plugin_directory / "kubelet_internal_checkpoint").unlink(missing_ok=True)
+        status = {"capacity": left, "allocatable": left}
+        cluster.patch("Node", cluster.node, {"status": status}, subresource="status")
+        cluster.kubelet.start()
+        cluster.wait_schedulable()
 
 
 def start(cluster, *arguments):
