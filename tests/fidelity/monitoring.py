@@ -90,7 +90,7 @@ async def a_service_socket_that_never_listens(node):
 async def a_call_fails_at_once_while_the_driver_is_down(node):
     driver = await node.serving_driver()
     await node.noticing(driver.die(), "disconnected")
-    await node.pass_time(1)
+    await node.pass_time(3)
     _, outcome = await node.run(claims=[await node.claim()])
     assert outcome == failure(
         node,

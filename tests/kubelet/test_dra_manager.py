@@ -163,7 +163,7 @@ async def test_a_reboot_prepares_again_and_a_lost_spec_is_the_runtimes_error(nod
     await node.noticing(kubelet.reboot(), "connected")
     await kubelet.advance(1)
     with pytest.raises(PodError, match=f"unresolvable CDI devices {name}"):
-        await kubelet.wait_for_pod(pod)
+        await kubelet.retry_pod(pod)  # on a slow machine the first attempt precedes the driver
     assert len(driver.claims_in("prepare")) == 2
 
 

@@ -121,6 +121,16 @@ def test_a_failure_shows_the_events(kubelet):
 @pytest.mark.anyio
 async def test_under_anyio(async_kubelet):
     assert (await async_kubelet.run_pod()).phase == "Running"
+
+@pytest.mark.anyio
+async def test_an_impossible_endpoint_does_not_keep_pytest_from_exiting(async_kubelet):
+    from nodeplug.wire.client import Client, RpcError
+    from nodeplug.wire.methods import REGISTER
+
+    request = REGISTER.request(version="v1beta1", endpoint="x" * 300, resource_name="a.b/c")
+    async with Client(async_kubelet.plugin_directory / "kubelet.sock") as client:
+        with pytest.raises(RpcError):
+            await client.call(REGISTER, request, timeout=0.1)
 """
 
 
@@ -136,6 +146,6 @@ def test_in_a_project_without_pytest_asyncio(tmp_path):
         "no:cacheprovider",
     ]
     argv = [sys.executable, "-m", "pytest", "-q", *plugins, "-k", "not trio"]
-    output = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "1 failed, 2 passed" in output
+    output = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=100).stdout
+    assert "1 failed, 3 passed" in output
     assert "stopped\nwiped: all drivers\nstarted" in output.partition("kubelet events")[2]

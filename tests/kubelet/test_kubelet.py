@@ -127,3 +127,16 @@ async def test_no_endpoint_or_name_upsets_the_kubelet(node, endpoint):
         endpoint
     )  # no name means every driver, as it really does
     await kubelet.run_pod()
+
+
+async def test_a_socket_that_speaks_no_grpc_delays_no_other_plugin(node):
+    def babble(reader, writer):
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n" + bytes(range(256)) * 64)
+        writer.close()
+
+    async with await asyncio.start_unix_server(babble, node.registry / "babble"):
+        await node.kubelet.wait_for_event("socket")
+        await node.serving_driver()
+        await node.kubelet.advance(10)
+        refused = await node.kubelet.wait_for_event("refused", where=lambda e: "babble" in e.error)
+    assert "dial failed at socket" in refused.error

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import re
 from collections.abc import AsyncGenerator, Iterator
 from pathlib import Path
@@ -33,6 +34,10 @@ class Connection:
         """Keep trying until the plugin listens."""
         try:
             async with self._context.clock.timeout(seconds):
+                if len(os.fsencode(self.path)) > sockets.MAX_PATH_BYTES:
+                    # Nothing can listen there. grpc would wait in a way that outlasts closing the
+                    # channel, and hangs the interpreter when it later collects its garbage.
+                    await asyncio.Event().wait()
                 await self._client.connected()
         except TimeoutError:
             raise Failure(_DEADLINE) from None

@@ -24,6 +24,7 @@ class PodWorkers:
         context: Context,
         devices: DeviceManager,
         dra: DraManager | None,
+        pods: Iterable[Pod],
         advertised: Collection[str],
         remove: Callable[[Pod], Awaitable[None]],
     ) -> None:
@@ -35,14 +36,14 @@ class PodWorkers:
         self._remove = remove
         self._queue: asyncio.Queue[Pod] = asyncio.Queue()
         self._wakers: dict[str, asyncio.Event] = {}
-
-    def start(self, pods: Iterable[Pod]) -> None:
-        """The node's pods are admitted again, after a pause unless all their containers run."""
+        # The node's pods are admitted again, after a pause unless all their containers run.
         waiting = [pod for pod in pods if pod.phase != "Failed" or pod.deleted]
+        self._pauses = not all(c.running for pod in waiting for c in pod.containers.values())
         for pod in waiting:
             self.add(pod)
-        late = not all(state.running for pod in waiting for state in pod.containers.values())
-        self._context.tasks.spawn(self._admit_all(pause=late))
+
+    def start(self) -> None:
+        self._context.tasks.spawn(self._admit_all())
 
     def add(self, pod: Pod) -> None:
         self._queue.put_nowait(pod)
@@ -54,8 +55,8 @@ class PodWorkers:
         elif pod.phase == "Failed" and pod.deleted:
             self._spawn_worker(pod)
 
-    async def _admit_all(self, *, pause: bool) -> None:
-        if pause:
+    async def _admit_all(self) -> None:
+        if self._pauses:
             await self._context.before_first_admission()
         while True:
             pod = await self._queue.get()

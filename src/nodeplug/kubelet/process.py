@@ -43,7 +43,9 @@ class Process:
         if context.dra and context.api:
             self.dra = DraManager(context, context.api, self._active_pods)
         self.devices = DeviceManager(context, self._active_pods, self._capacity_changed.set)
-        self.workers = PodWorkers(context, self.devices, self.dra, advertised, remove_pod)
+        self.workers = PodWorkers(
+            context, self.devices, self.dra, pods.values(), advertised, remove_pod
+        )
 
     async def start(self) -> None:
         context = self._context
@@ -53,7 +55,6 @@ class Process:
             await self.dra.plugins.wiper.wipe_all()
             context.tasks.spawn(self.dra.reconcile())
         context.tasks.spawn(self._publish_capacity())
-        self.workers.start(self._pods.values())
         listing = PodResources(context.version, self.devices, self.dra, self._listed_pods)
         pod_resources = context.root / layout.POD_RESOURCES_SOCKET
         self._servers.append(await server.Server.start(pod_resources, listing.routes))
@@ -62,6 +63,7 @@ class Process:
         socket = context.plugin_directory / layout.KUBELET_SOCKET
         self._servers.append(await server.Server.start(socket, [register]))
         self._watcher = PluginWatcher(context, handlers)
+        self.workers.start()
 
     async def stop(self) -> None:
         """As abrupt as the real one's exit: calls are cut off, and its sockets stay behind."""
