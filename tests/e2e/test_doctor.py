@@ -100,7 +100,7 @@ def test_a_healthy_node_is_clean_and_its_plugins_get_only_the_two_harmless_calls
 def test_our_own_agent_is_clean_under_both_apis(cluster):
     for name, api in ("zero", "device-plugin"), ("full", "dra"):
         device = {"name": name, "groups": [{"paths": [{"path": f"/dev/{name}"}]}]}
-        cluster.serve("--api", api, "--device", json.dumps(device))
+        cluster.serve("--listen", "127.0.0.1:0", "--api", api, "--device", json.dumps(device))
     cluster.wait_allocatable("devic.es/zero", 1)
     wait_for(lambda: cluster.slices("devic.es"), "slices")
     cluster.device_class("full", "devic.es")
