@@ -32,6 +32,20 @@ class Stubborn(nodeplug.Driver):
         return [nodeplug.Device(str(i), resource="foo") for i in range(self.count)]
 """
 
+FORKS = """
+import multiprocessing, time, nodeplug
+class Forks(nodeplug.Driver):
+    name = "example.ai"
+    def discover(self):
+        return [nodeplug.Device("a", resource="foo")]
+    def prepare(self, allocation):
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+        worker.start()
+        worker.terminate()
+        worker.join()
+        return nodeplug.Edits(env={"EXIT": str(worker.exitcode)})
+"""
+
 
 @pytest.fixture(autouse=True)
 def in_own_directory(scratch, monkeypatch):
@@ -94,6 +108,33 @@ async def test_signals_and_logs(scratch):
     lines = [json.loads(line) for line in stdout.splitlines()]
     assert all({"ts", "level", "caller", "msg"} <= line.keys() for line in lines)
     assert any(line.get("resource") == "other.io/foo" for line in lines)
+
+
+async def test_a_hook_can_terminate_a_worker_that_it_forked(scratch, monkeypatch):
+    monkeypatch.delenv("GRPC_ENABLE_FORK_SUPPORT", raising=False)
+    (scratch / "forks.py").write_text(FORKS)
+    async with Kubelet(api_server=None, timeout=60) as kubelet:
+        process = await start_serve(kubelet.plugin_directory, "forks.py")
+        try:
+            await kubelet.wait_for_resource("example.ai/foo")
+            for _ in range(2):
+                pod = await kubelet.run_pod({"example.ai/foo": 1})
+                assert pod.env == {"EXIT": str(-signal.SIGTERM)}
+                await kubelet.delete_pod(pod)
+        finally:
+            process.terminate()
+            _, stderr = await process.communicate()
+        assert (process.returncode, stderr) == (0, b"")
+
+
+async def test_signals_while_the_driver_is_imported(scratch):
+    (scratch / "slow.py").write_text("import time\nprint(flush=True)\nwhile True: time.sleep(0.01)")
+    process = await start_serve(scratch, "slow.py")
+    await process.stdout.readline()
+    process.send_signal(signal.SIGHUP)
+    process.terminate()
+    await process.communicate()
+    assert process.returncode == 0
 
 
 async def test_a_failure_exits_1_with_one_message(scratch):

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import subprocess
 
 import pytest
 
@@ -48,6 +49,15 @@ async def test_a_lock_has_one_holder(tmp_path):
         waiting = asyncio.create_task(second.acquire())
     await waiting
     assert not first.try_acquire()
+    second.release()
+
+
+def test_a_child_that_shares_the_descriptor_does_not_keep_the_lock(tmp_path):
+    first, second = FileLock(tmp_path / "lock"), FileLock(tmp_path / "lock")
+    assert first.try_acquire()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[first._descriptor]):
+        first.release()
+        assert second.try_acquire()
     second.release()
 
 

@@ -1,5 +1,6 @@
 """The `nodeplug` command. It imports only the subcommand that runs."""
 
+import os
 import sys
 import traceback
 from importlib import import_module
@@ -28,6 +29,10 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
+        if cmd_name in ("serve", "try"):
+            # grpc reads this when it is imported. Its threads would otherwise start again in a
+            # worker that a hook forks, and often crash it.
+            os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         command: click.Command = import_module(f"nodeplug.cli.{_MODULES[cmd_name]}").command
         return command
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from nodeplug import __version__
-from nodeplug.cli.signals import run_until_signal
+from nodeplug.cli.signals import run_until_signal, while_loading
 from nodeplug.cli.target import load_target, target_options
 from nodeplug.host import layout
 from nodeplug.plugin.logs import LEVELS, JsonFormatter, level_number
@@ -69,12 +69,12 @@ def command(**flags: Any) -> None:
         return
     _log_to_stdout(flags["log_level"] or "info")
     names = ("target", "config", "devices", "domain", "api", "host_root")
-    target = load_target(**{name: flags.pop(name) for name in names})
+    with while_loading():
+        target = load_target(**{name: flags.pop(name) for name in names})
+        from nodeplug.plugin.runner import serve
     given = {name: value for name, value in flags.items() if value is not None}
     keywords: dict[str, Any] = {**target.defaults, **given}
     logging.getLogger().setLevel(level_number(keywords.pop("log_level", "info")))
-
-    from nodeplug.plugin.runner import serve
 
     log.info("nodeplug %s is starting %s", __version__, target.driver.name)
     serving = serve(target.driver, api=target.api, host_root=target.host_root, **keywords)

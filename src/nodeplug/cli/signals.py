@@ -1,11 +1,17 @@
 """Running a command's coroutine until it is told to stop."""
 
 import asyncio
+import contextlib
+import functools
+import os
 import signal
-from collections.abc import Callable, Coroutine
+import threading
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def run_until_signal(
@@ -37,4 +43,40 @@ def run_until_signal(
                 return None
             raise
 
+    _give_forks_their_own_signals()
     return asyncio.run(main())
+
+
+@contextlib.contextmanager
+def while_loading() -> Iterator[None]:
+    """SIGTERM exits at once, as there is nothing to clean up yet, and SIGHUP has nothing to do.
+
+    A driver's imports can take long, and a container's first process ignores an unhandled SIGTERM.
+    """
+    on_term = signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    on_hangup = signal.signal(signal.SIGHUP, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, on_term)
+        signal.signal(signal.SIGHUP, on_hangup)
+
+
+@functools.cache
+def _give_forks_their_own_signals() -> None:
+    """A hook's `multiprocessing` worker would otherwise ignore SIGTERM, and pass it on to us."""
+    forking = threading.local()
+
+    def block() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def reset() -> None:
+        signal.set_wakeup_fd(-1)
+        for number in _HANDLED:
+            signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)

@@ -1,6 +1,7 @@
 """A lock that several processes share, and that dies with its holder."""
 
 import asyncio
+import contextlib
 import fcntl
 import os
 import struct
@@ -30,7 +31,7 @@ class FileLock:
     def try_acquire(self) -> bool:
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            _lock(descriptor)
+            _set_lock(descriptor, held=True)
         except OSError as error:
             os.close(descriptor)
             if isinstance(error, BlockingIOError | PermissionError):
@@ -41,6 +42,9 @@ class FileLock:
 
     def release(self) -> None:
         if self._descriptor is not None:
+            # Closing is not enough: a process that a hook has forked shares the descriptor.
+            with contextlib.suppress(OSError):
+                _set_lock(self._descriptor, held=False)
             os.close(self._descriptor)
             self._descriptor = None
 
@@ -58,9 +62,10 @@ class FileLock:
         self.release()
 
 
-def _lock(descriptor: int) -> None:
+def _set_lock(descriptor: int, *, held: bool) -> None:
     if sys.platform == "linux":
-        whole_file = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+        kind = fcntl.F_WRLCK if held else fcntl.F_UNLCK
+        whole_file = struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0)
         fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, whole_file)
     else:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
