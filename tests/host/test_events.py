@@ -69,3 +69,10 @@ async def test_other_files_cause_no_event(tmp_path):
         (tmp_path / "video0").touch()
         await barrier.wait()
     assert calls == []
+
+
+async def test_the_working_directory_may_be_gone(watch, tmp_path, monkeypatch):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    assert await watch(tmp_path / "a")((tmp_path / "a").touch)

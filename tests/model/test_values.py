@@ -106,3 +106,8 @@ def test_device_class_names():
 def test_foreign_text_stays_text():
     assert printable("é \x1b[2J\n\u202e\udcff") == "é \\x1b[2J\\n\\u202e\\xff"
     assert encodable("é\n\udcff") == "é\n\\xff"
+
+
+def test_printing_a_value_shows_no_environment():
+    env = {"TOKEN": "secret"}
+    assert "secret" not in repr([Device("a", resource="a", env=env), Edits(env=env)])

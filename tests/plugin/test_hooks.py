@@ -135,6 +135,7 @@ async def exits(allocation):
         (lambda a: raises(StopIteration()), "raised StopIteration", True),
         (exits, "raised SystemExit: 3", True),
         (lambda a: raises(nodeplug.PrepareError("busy", "wait")), "busy. Fix: wait", False),
+        (lambda a: raises(nodeplug.PrepareError(OSError("busy"))), f"{NAME}: busy", False),
         (lambda a: {"env": {}}, "returned a dict. Fix: return nodeplug.Edits", False),
         (lambda a: nodeplug.Edits(env={"A": 1}), "Edits.env['A'] is of type int", False),
         (lambda a: nodeplug.Edits(status={"a": {}}), "cannot express Edits.status", False),
@@ -188,3 +189,58 @@ async def test_a_failed_start_is_a_serve_error_and_stop_is_not_run(rig):
     stopped = []
     error = await rig.failure(rig.start(Fails()))
     assert (type(error), type(error.__cause__), stopped) == (nodeplug.ServeError, OSError, [])
+
+
+async def test_a_temporary_error_in_start_is_retried(rig):
+    faults = [nodeplug.TemporaryError("the firmware is loading")]
+
+    class Slow(Listed):
+        def start(self):
+            if faults:
+                raise faults.pop()
+
+    await rig.serve(Slow())
+    assert faults == []
+
+
+async def test_a_hook_that_yields_does_not_pass_for_one_that_ran(rig):
+    class Yields(Listed):
+        def reset(self, device):
+            yield
+
+    await rig.serve(Yields())
+    assert "the reset hook is a generator" in await rejection(rig)
+
+
+async def test_work_without_time_left_is_not_begun(rig):
+    lane, calls = lanes.Lane(rig.clock, 9000, pytest.fail), []
+    with pytest.raises(lanes.HookTimeout, match="no time left"):
+        await lane.run("prepare", lambda: calls.append("late"), rig.clock.now())
+    await lane.run("prepare", lambda: calls.append("in time"), rig.clock.now() + 60)
+    assert calls == ["in time"]
+    lane.close()
+
+
+def cancel_other_tasks(loop):
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        task.cancel()
+
+
+@pytest.mark.parametrize(
+    "upset", [cancel_other_tasks, lambda loop: loop.stop(), lambda loop: loop.call_soon(sys.exit)]
+)
+async def test_the_loop_of_async_hooks_outlives_what_they_do_to_it(rig, monkeypatch, upset):
+    monkeypatch.setattr(lanes, "_BLOCKED_SECONDS", 60)
+    loops = []
+
+    class Upsets(Listed):
+        async def prepare(self, allocation):
+            loops.append(asyncio.get_running_loop())
+            upset(loops[-1])
+
+    plugin = await rig.serve(Upsets())
+    for _ in range(2):
+        assert (await rig.kubelet.run_pod(ONE)).phase == "Running"
+    assert loops[0] is loops[1]
+    await rig.stop(plugin)
+    await eventually(loops[0].is_closed)

@@ -1,6 +1,7 @@
 import pytest
 
 import nodeplug
+from nodeplug.plugin import inventory
 from nodeplug.plugin.inventory import scan_once
 from nodeplug.plugin.snapshot import take_snapshot
 from tests.plugin.rig import NAME, Listed, devices, eventually
@@ -63,6 +64,18 @@ async def test_hardware_that_is_late_at_boot_is_waited_for(rig):
     await rig.ready(plugin)
 
 
+async def test_paths_are_watched_though_the_first_scan_fails(rig, monkeypatch):
+    monkeypatch.setattr(inventory, "_FIRST_RETRY_SECONDS", 9000)
+    monkeypatch.setattr(inventory, "_RETRY_SECONDS", 9000)
+    driver = Listed()
+    driver.watch = path = rig.root / "firmware"
+    driver.discover = lambda: path.stat() and devices("a")
+    plugin = rig.start(driver)
+    await eventually(lambda: "FileNotFoundError" in plugin.status.reason)
+    path.touch()
+    await rig.ready(plugin)
+
+
 async def test_the_interval_rescans(rig):
     driver = Listed()
     driver.interval = 1000
@@ -107,6 +120,7 @@ def test_the_order_of_discovery_does_not_matter():
     ("settings", "message"),
     [
         ({"name": ""}, "Bad.name is ''"),
+        ({"stop": False}, "Bad.stop is of type bool, but stop is a hook's name"),
         ({"interval": 0}, "positive number"),
         ({"timeouts": {"allocate": 1}}, "use nodeplug.Timeouts"),
         ({"discover": nodeplug.Driver.discover}, "no discover hook"),

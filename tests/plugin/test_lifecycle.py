@@ -11,7 +11,7 @@ from nodeplug.wire.client import Client
 from nodeplug.wire.errors import Code, RpcError
 from nodeplug.wire.messages import deviceplugin_pb2 as pb
 from nodeplug.wire.server import Server, unary
-from tests.plugin.rig import NAME, Listed, eventually
+from tests.plugin.rig import NAME, Listed, devices, eventually
 
 
 async def assert_serving(rig):
@@ -113,7 +113,9 @@ async def test_a_deleted_socket_and_a_dead_listener_are_repaired(rig):
     await listener._server.stop(unlink=False)  # silently, as far as the plugin can tell
     rig.clock.advance(10)
     await eventually(lambda: sockets.probe(path) is sockets.State.LISTENING)
+    mark = rig.kubelet.mark()
     await rig.kubelet.drop_connections()
+    await rig.kubelet.wait_for_event("list", after=mark)
     await assert_serving(rig)
 
 
@@ -127,6 +129,17 @@ async def test_a_socket_beyond_repair_is_a_serve_error(rig, monkeypatch):
     assert isinstance(error, nodeplug.ServeError)
     assert f"cannot listen on {path}" in error.cause
     assert not plugin.status.ready
+
+
+async def test_an_api_that_cannot_be_added_leaves_the_other_serving(rig):
+    driver = Listed()
+    plugin = await rig.serve(driver)
+    driver.change([*devices("a", "b"), nodeplug.Resource("bar", api="dra")])
+    await eventually(lambda: "cannot serve through dra" in plugin.status.reason)
+    assert "--node-name" in plugin.status.reason
+    await assert_serving(rig)
+    driver.change(devices("a", "b"))
+    await rig.ready(plugin)
 
 
 async def test_stopping_lets_a_call_finish(rig):

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 
+import prometheus_client
 import pytest
 
 import nodeplug
@@ -76,3 +77,30 @@ def test_bad_addresses():
         for address in ("8080", ":http", ":99999", f"127.0.0.1:{taken.getsockname()[1]}"):
             with pytest.raises(nodeplug.ConfigError, match="--listen"):
                 probes._bind(address)
+
+
+@pytest.fixture
+def gauge():
+    gauge = prometheus_client.Gauge("authors_heat", "An author's own metric.")
+    yield gauge
+    prometheus_client.REGISTRY.unregister(gauge)
+
+
+async def test_an_authors_hung_metric_stalls_neither_pods_nor_our_metrics(rig, served, gauge):
+    gate = rig.gate()
+    gauge.set_function(lambda: gate.block() or 7)
+    scrape = asyncio.create_task(get(served[1], "/metrics"))
+    await gate.reached.wait()
+    rig.clock.advance(probes._COLLECT_SECONDS)
+    status, text = await scrape
+    assert (status, "nodeplug_ready" in text, "authors_heat" in text) == (200, True, False)
+    assert (await rig.kubelet.run_pod({NAME: 1})).phase == "Running"
+
+
+async def test_an_authors_failing_metric_is_logged_once(served, gauge, caplog):
+    gauge.set_function(lambda: 1 / 0)
+    for _ in range(2):
+        assert "nodeplug_ready 1.0" in (await get(served[1], "/metrics"))[1]
+    assert caplog.text.count("ZeroDivisionError") == 1
+    gauge.set_function(lambda: 7)
+    assert "authors_heat 7.0" in (await get(served[1], "/metrics"))[1]

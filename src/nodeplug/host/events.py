@@ -66,6 +66,11 @@ def _plan(patterns: Iterable[str]) -> dict[str, _Interest]:
     return plan
 
 
+def _absolute(pattern: str | os.PathLike[str]) -> str:
+    """Asks for the working directory only if it must, since that may have been removed."""
+    return os.fspath(pattern) if os.path.isabs(pattern) else os.path.join(os.getcwd(), pattern)
+
+
 def _entries(directory: str) -> list[str]:
     try:
         return os.listdir(directory)
@@ -93,7 +98,7 @@ class FileEvents:
 
     def watch(self, patterns: Iterable[str | os.PathLike[str]]) -> bool:
         """Replace the patterns. Returns whether one is new, so that a change may be unseen."""
-        wanted = frozenset(os.path.join(os.getcwd(), pattern) for pattern in patterns)
+        wanted = frozenset(map(_absolute, patterns))
         grew = not wanted <= self._patterns
         if wanted != self._patterns:
             self._patterns = wanted

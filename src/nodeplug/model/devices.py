@@ -115,7 +115,7 @@ class Device:
     resource: str
     nodes: Sequence[DeviceNode] = ()
     mounts: Sequence[Mount] = ()
-    env: Mapping[str, str] = field(default_factory=empty)
+    env: Mapping[str, str] = field(default_factory=empty, repr=False)
     attributes: Mapping[str, Attribute] = field(default_factory=empty)
     capacity: Mapping[str, Quantity] = field(default_factory=empty)
     numa: int | None = None

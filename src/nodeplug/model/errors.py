@@ -4,10 +4,10 @@
 class NodeplugError(Exception):
     """A failure that is understood: it states a cause and a fix, and needs no traceback."""
 
-    def __init__(self, cause: str, fix: str = "") -> None:
-        super().__init__(cause, fix)
-        self.cause = cause
+    def __init__(self, cause: str | BaseException, fix: str = "") -> None:
+        self.cause = str(cause)
         self.fix = fix
+        super().__init__(self.cause, fix)
 
     def __str__(self) -> str:
         return f"{self.cause.rstrip('.')}. Fix: {self.fix}" if self.fix else self.cause

@@ -14,6 +14,8 @@ from nodeplug.model.names import is_dns_subdomain
 
 Discovered: TypeAlias = Device | CounterSet | Resource
 
+_HOOKS = ("discover", "start", "stop", "prepare", "unprepare", "reset", "prefer")
+
 
 def _check_seconds(setting: str, value: object) -> None:
     if not isinstance(value, int | float) or not 0 < value < math.inf:
@@ -185,6 +187,12 @@ def check_driver(driver: object) -> None:
             f"{kind}.name is {driver.name!r}",
             "set it to a lower-case DNS name, such as 'gpu.example.com'",
         )
+    for hook in _HOOKS:
+        if not callable(value := getattr(driver, hook)):
+            raise DriverError(
+                f"{kind}.{hook} is of type {type(value).__name__}, but {hook} is a hook's name",
+                "make it a method, or give the attribute another name",
+            )
     if not defines(driver, "discover"):
         raise DriverError(f"{kind} has no discover hook", "write one that yields nodeplug.Device")
     if not isinstance(driver.timeouts, Timeouts):

@@ -1,6 +1,7 @@
 """The driver's hooks, each on its lane, under a deadline and with its result checked."""
 
 import asyncio
+import inspect
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -51,10 +52,8 @@ class Hooks:
         raise await self._stuck.get()
 
     async def start(self) -> None:
-        if not defines(self._driver, "start"):
-            return
         try:
-            await self._call("start", (), _ignore, self._after(self._driver.timeouts.stuck))
+            await self._request("start", (), _ignore, self._after(self._driver.timeouts.stuck))
         except PrepareError as error:
             raise ServeError(error.cause, error.fix) from error.__cause__
 
@@ -70,9 +69,18 @@ class Hooks:
         self._others.close()
         self._loop.close()
 
-    async def discover(self, digest: Callable[[Any], T]) -> T:
-        """`digest` gets what the hook returned, and runs on the hook's lane."""
-        return await self._call("discover", (), digest, self._after(self._driver.timeouts.discover))
+    async def discover(
+        self, digest: Callable[[Any], T], afterwards: Callable[[], None] = lambda: None
+    ) -> T:
+        """Both run on the hook's lane: `digest` on its result, `afterwards` even if it raised."""
+
+        def work() -> T:
+            try:
+                return digest(self._loop.finish(self._driver.discover()))
+            finally:
+                afterwards()
+
+        return await self.run("discover", work, self._after(self._driver.timeouts.discover))
 
     async def prepare(self, allocation: Allocation, deadline: float) -> Edits:
         """The hook's own edits, not yet merged with those of the devices."""
@@ -107,7 +115,8 @@ class Hooks:
                 if self._after(2 * pause) >= deadline:
                     raise
             except HookCrashed as error:
-                log.error("the %s hook raised an exception", hook, exc_info=error.__cause__)
+                if hook != "start":  # which ends serving, and is reported then
+                    log.error("the %s hook raised an exception", hook, exc_info=error.__cause__)
                 raise
             await self._clock.sleep(pause)
             pause = min(2 * pause, _LAST_RETRY)
@@ -116,7 +125,10 @@ class Hooks:
         self, hook: str, arguments: tuple[Any, ...], digest: Callable[[Any], T], deadline: float
     ) -> T:
         def work() -> T:
-            return digest(self._loop.finish(getattr(self._driver, hook)(*arguments)))
+            returned = getattr(self._driver, hook)(*arguments)
+            if hook != "prefer" and (inspect.isgenerator(returned) or inspect.isasyncgen(returned)):
+                raise DriverError(f"the {hook} hook is a generator", "use return instead of yield")
+            return digest(self._loop.finish(returned))
 
         return await self.run(hook, work, deadline)
 

@@ -101,19 +101,20 @@ class Inventory:
     async def _scan(self, events: FileEvents) -> None:
         watched: list[str] | None = None
 
-        def digest(found: object) -> Snapshot:
+        def read_watch() -> None:
+            """Also after a failure: the file whose absence caused it may be among them."""
             nonlocal watched
-            try:
-                snapshot = take_snapshot(found, self._driver.name, self._api)
-            finally:  # the file whose absence failed the scan may be among them
-                watched = _watched_paths(self._driver)
+            watched = _watched_paths(self._driver)
+
+        def digest(found: object) -> Snapshot:
+            snapshot = take_snapshot(found, self._driver.name, self._api)
             if self._snapshot is not None and snapshot == self._snapshot:
                 return self._snapshot
             self._check(snapshot)
             return snapshot
 
         try:
-            snapshot = await self._hooks.discover(digest)
+            snapshot = await self._hooks.discover(digest, read_watch)
         except NodeplugError as error:
             self._failed(error)
         else:

@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import inspect
+import logging
 import queue
 import threading
 from collections.abc import AsyncIterable, Callable
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from nodeplug.host.clock import Clock
 from nodeplug.model.errors import PrepareError, ServeError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -98,6 +100,8 @@ class Lane:
         self._jobs.put(None)
 
     async def _take_turn(self, hook: str, deadline: float) -> None:
+        if deadline <= self._clock.now():  # it would count as hung at once, and fail other calls
+            raise HookTimeout(f"there was no time left for the {hook} hook", "try again")
         try:
             async with self._clock.timeout(deadline - self._clock.now()):
                 await self._turn.acquire()
@@ -129,8 +133,8 @@ class HookLoop:
 
     def __init__(self) -> None:
         self._starting = threading.Lock()
-        self._loop: Future[asyncio.AbstractEventLoop] | None = None
-        self._closed = asyncio.Event()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._closed = False
         self._blocked = False
 
     def finish(self, returned: Any) -> Any:
@@ -149,21 +153,30 @@ class HookLoop:
 
     def close(self) -> None:
         """Cancel the author's remaining tasks, without waiting for them."""
+
+        def end() -> None:
+            self._closed = True
+            asyncio.get_running_loop().stop()
+
         if self._loop:
-            self._loop.result().call_soon_threadsafe(self._closed.set)
+            self._loop.call_soon_threadsafe(end)
 
     def _start(self) -> asyncio.AbstractEventLoop:
-        async def idle(started: Future[asyncio.AbstractEventLoop]) -> None:
-            started.set_result(asyncio.get_running_loop())
-            await self._closed.wait()
-
         with self._starting:
             if self._loop is None:
-                self._loop = Future()
-                arguments = (idle(self._loop),)
+                self._loop = loop = asyncio.new_event_loop()
                 name = "nodeplug-async-hooks"
-                threading.Thread(target=asyncio.run, args=arguments, name=name, daemon=True).start()
-            return self._loop.result()
+                threading.Thread(target=self._run, args=(loop,), name=name, daemon=True).start()
+            return self._loop
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Only `close` ends it: not an author who cancels every task, stops the loop or exits."""
+        with asyncio.Runner(loop_factory=lambda: loop):
+            while not self._closed:
+                try:
+                    loop.run_forever()
+                except (SystemExit, KeyboardInterrupt):
+                    log.exception("a task of the driver tried to exit, which ends only that task")
 
     def _responds(self, loop: asyncio.AbstractEventLoop) -> bool:
         if self._blocked:

@@ -48,10 +48,10 @@ class Metrics:
         self._values.get(metric, {}).pop(labels, None)
 
     def render(self) -> bytes:
-        """Ours, then the process's and any that the author has registered, as Prometheus text."""
-        from prometheus_client import REGISTRY, generate_latest
+        """As Prometheus text."""
+        from prometheus_client import generate_latest
 
-        return generate_latest(self) + generate_latest(REGISTRY)
+        return generate_latest(self)
 
     def collect(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -63,3 +63,10 @@ class Metrics:
             for labels, value in series.items():
                 family.add_metric(labels, value)
             yield family
+
+
+def render_registered() -> bytes:
+    """The process's metrics and the author's. This runs the author's collectors."""
+    from prometheus_client import REGISTRY, generate_latest
+
+    return generate_latest(REGISTRY)

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+import math
 import socket
 from collections.abc import AsyncIterator
 from http import HTTPStatus
@@ -9,11 +11,15 @@ from http import HTTPStatus
 from nodeplug.model.errors import ConfigError
 from nodeplug.model.text import encodable
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.metrics import READY
+from nodeplug.plugin.lanes import HookRaised, HookTimeout, Lane
+from nodeplug.plugin.metrics import READY, render_registered
+
+log = logging.getLogger(__name__)
 
 _MAX_HEAD_BYTES = 8192
 _MAX_CONNECTIONS = 64
 _CONNECTION_SECONDS = 10
+_COLLECT_SECONDS = 5
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -50,6 +56,8 @@ class _Probes:
         self._context = context
         self._connections: dict[asyncio.Task[None], None] = {}  # oldest first
         self._liveness: asyncio.Task[str | None] | None = None
+        self._collecting = Lane(context.clock, math.inf, lambda error: None)
+        self._collected = True
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # The oldest gives way, so that idle connections cannot lock out the liveness probe.
@@ -67,6 +75,7 @@ class _Probes:
         task.add_done_callback(hang_up)
 
     async def close(self) -> None:
+        self._collecting.close()
         tasks = [*self._connections, *filter(None, [self._liveness])]
         for task in tasks:
             task.cancel()
@@ -91,8 +100,23 @@ class _Probes:
             return _verdict(status.reason)
         if path == b"/metrics":
             metrics.set(READY, value=status.ready)
-            return _response(HTTPStatus.OK, metrics.render(), _METRICS_TYPE)
+            return _response(HTTPStatus.OK, metrics.render() + await self._collect(), _METRICS_TYPE)
         return _response(HTTPStatus.NOT_FOUND)
+
+    async def _collect(self) -> bytes:
+        """An author's collector may ask the hardware, so it must stay off the serving loop."""
+        deadline = self._context.clock.now() + _COLLECT_SECONDS
+        try:
+            text = await self._collecting.run("metrics", render_registered, deadline)
+        except (HookTimeout, HookRaised) as failure:
+            crash = failure.error if isinstance(failure, HookRaised) else None
+            if self._collected:
+                fault = "raised an exception" if crash else "timed out"
+                log.warning("/metrics lacks the driver's own: one %s", fault, exc_info=crash)
+            self._collected = False
+            return b""
+        self._collected = True
+        return text
 
     async def _problem(self) -> str | None:
         """Requests that overlap share one round of calls."""

@@ -10,8 +10,8 @@ from typing import NoReturn, Protocol, TypeAlias
 from nodeplug.host import layout
 from nodeplug.host.clock import Clock
 from nodeplug.host.files import read_boot_id
-from nodeplug.model.devices import Api
-from nodeplug.model.errors import NodeplugError, ServeError
+from nodeplug.model.devices import APIS, Api
+from nodeplug.model.errors import ConfigError, NodeplugError, ServeError
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.driver import Driver, check_driver
 from nodeplug.plugin.hooks import Hooks
@@ -23,6 +23,8 @@ from nodeplug.plugin.probes import serve_probes
 from nodeplug.plugin.settings import Settings
 from nodeplug.plugin.snapshot import Snapshot
 from nodeplug.plugin.status import Status
+
+log = logging.getLogger(__name__)
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -120,13 +122,33 @@ class Plugin:
         snapshot = None
         try:
             while True:
+                first = snapshot is None
                 snapshot = await self.context.inventory.after(snapshot)
+                for api in APIS:
+                    self.status.set(f"adding {api}", None)
                 for api in _apis(snapshot, self.context.settings.api) - running:
                     running.add(api)
-                    tasks.create_task(_implementation(api)(self.context).run())
+                    if first:
+                        tasks.create_task(_implementation(api)(self.context).run())
+                    else:
+                        tasks.create_task(self._add_api(api, running))
                 self.status.set("runner", None)
         finally:
             self.status.set("runner", "stopping")
+
+    async def _add_api(self, api: Api, running: set[Api]) -> None:
+        """If the settings do not allow it, the other API serves on, and the next change retries."""
+        before = self.status.keys
+        plugin = _implementation(api)(self.context)
+        own_keys = self.status.keys - before
+        try:
+            await plugin.run()
+        except ConfigError as error:
+            log.error("cannot serve through %s: %s", api, error)
+            self.status.set(f"adding {api}", f"cannot serve through {api}: {error}")
+            for key in own_keys:
+                self.status.set(key, None)
+            running.discard(api)
 
 
 def _first_failure(error: Exception) -> NodeplugError:
@@ -156,7 +178,8 @@ async def serve(
     """Offer the driver's devices to the kubelet until cancelled.
 
     Cancelling withdraws the registration, lets calls finish for a bounded time and removes the
-    sockets. It unprepares nothing. No signal handler or log handler is installed.
+    sockets. It unprepares nothing. No signal handler or log handler is installed. If hooks fork,
+    as `multiprocessing` does, set GRPC_ENABLE_FORK_SUPPORT=0 before grpc is imported.
 
     api: for each resource that does not choose its own.
     domain: replaces the driver's `name`.

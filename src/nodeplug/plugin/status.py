@@ -20,6 +20,10 @@ class Status:
         """A line for each thing that is amiss."""
         return "\n".join(dict.fromkeys(self._reasons.values()))
 
+    @property
+    def keys(self) -> frozenset[str]:
+        return frozenset(self._reasons)
+
     def set(self, key: str, reason: str | None) -> bool:
         """Give or, with None, withdraw a reason. Returns whether that is news, to log it once."""
         if self._reasons.get(key) == reason:
