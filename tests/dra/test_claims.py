@@ -307,3 +307,26 @@ async def test_a_full_disk_runs_no_prepare_and_lets_pods_end(node, monkeypatch):
     assert lab.calls == ["reset a", "prepare a", "unprepare a"]
     assert node.leftovers() == []
     assert (await node.prepare(new)).error == ""
+
+
+async def test_a_config_that_raises_logs_no_value_and_keeps_no_pod_from_ending(node, caplog):
+    speeds = {"fast": 1}
+
+    @dataclass
+    class Mode:
+        mode: str
+
+        def __post_init__(self):
+            self.speed = speeds[self.mode]
+
+    lab = Lab()
+    lab.Config = Mode
+    await node.serve_dra(lab)
+    bad = await node.allocate("a", config=[opaque({"mode": "s3cret"})])
+    assert "Config raised KeyError" in (await node.prepare(bad)).error
+    assert "s3cret" not in caplog.text
+    good = await node.allocate("a", config=[opaque({"mode": "fast"})])
+    assert (await node.prepare(good)).error == ""
+    speeds.clear()
+    assert (await node.unprepare(good)).error == ""
+    assert node.leftovers() == []

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import inspect
 
 from nodeplug.kube.conversion import Object
-from nodeplug.model.errors import DriverError, PrepareError
+from nodeplug.model.errors import DriverError, NodeplugError, PrepareError
 
 _OBJECT_TYPES = (inspect.StructType, inspect.DataclassType, inspect.TypedDictType)
 _SEQUENCE_TYPES = (inspect.ListType, inspect.SetType, inspect.FrozenSetType, inspect.VarTupleType)
@@ -46,6 +46,10 @@ class ConfigSchema:
                 return msgspec.json.decode(msgspec.json.encode(parameters), type=self._kind)
             except msgspec.ValidationError as error:
                 fault = _QUOTED_VALUE.sub(r"\1\2", str(error))
+            except NodeplugError as error:
+                fault = error.cause
+            except Exception as error:  # whose text, like a KeyError's, may be the tenant's value
+                fault = f"the driver's Config raised {type(error).__name__}"
         raise InvalidConfig(f"{whose} has invalid configuration: {fault}", "correct its parameters")
 
 
