@@ -163,7 +163,6 @@ devices:
         ("match: {bus: usb}", "every USB device"),
         ("match: {bus: usb, address: '00:01.0'}", "has no address"),
         ("match: {bus: usb, port: 3}", "not a USB port"),
-        ("match: {bus: pci, vendor: 1}", "exposes nothing"),
         ("match: {bus: usb, vendor: 1}, expose: {subsystem: video}", "did you mean 'video4linux'"),
         ("match: {bus: usb, vendor: 1}, expose: {subsystem: vfio}", "on the USB bus"),
         ("match: {bus: pci, vendor: 1}, expose: {subsystem: vfio}, count: 2", "cannot be shared"),

@@ -267,8 +267,8 @@ def test_under_dra_a_device_belongs_to_the_first_resource(booted):
 
 def test_a_device_that_leaves_in_mid_scan_is_absent(tree):
     (stick,) = (h for h in sysfs.devices(tree.root, "usb") if h.name == "1-1")
-    shutil.rmtree(stick.directory)
-    assert sysfs.nodes(stick) == {}
+    shutil.rmtree(stick.directories[0])
+    assert sysfs.nodes(tree.root, stick) == {}
     assert "1-1" not in [hardware.name for hardware in sysfs.devices(tree.root, "usb")]
 
 

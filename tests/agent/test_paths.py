@@ -40,6 +40,7 @@ def test_shipped_resources_have_the_same_ids(tmp_path):
         ("{path: /c}, {path: /none, optional: true}", [["/c"]]),
         ("{path: /none, optional: true}", []),
         ("{path: ' //c/ '}", [["/c"]]),
+        ("{path: /c, type: '', mountPath: '', permissions: ''}", [["/c"]]),
         ("{path: /a*, all: true}", [["/a1", "/a10", "/a2"]]),
         ("{path: /c*, all: true}, {path: /b*}", [["/c", "/b1"], ["/c", "/b2"]]),
         ("{path: /none*, all: true}", []),
@@ -48,6 +49,17 @@ def test_shipped_resources_have_the_same_ids(tmp_path):
 def test_pairing(tmp_path, paths, expected):
     touch(tmp_path, "/a1", "/a2", "/a10", "/b1", "/b2", "/c")
     assert host_paths(scan_group(tmp_path, f"paths: [{paths}]")) == expected
+
+
+def test_a_rescan_that_finds_the_same_paths_builds_nothing_again(tmp_path, monkeypatch):
+    touch(tmp_path, "/a1", "/a2")
+    agent = agent_for(tmp_path, "{name: x, groups: [{paths: [{path: /a*}]}]}")
+    before = scan(agent)
+    with monkeypatch.context() as patch:
+        patch.delattr("nodeplug.agent.paths.place_node")
+        assert scan(agent) == scan(agent) == before
+    (tmp_path / "a2").rename(tmp_path / "a3")
+    assert host_paths(scan(agent)) == [["/a1"], ["/a3"]]
 
 
 def test_a_device_of_all_matches_keeps_its_id(tmp_path):

@@ -131,6 +131,29 @@ def test_an_unplugged_device_is_remembered_until_its_selector_changes(tree, scra
     assert list(scan(agent)) == ["1-2.3"]
 
 
+async def test_sighup_reloads_a_file_whose_change_sent_no_event(scratch):
+    path = configure(scratch / "c.yaml", FUSE % 1)
+    touch(scratch, "/host/dev/fuse")
+    (scratch / "unwatched").mkdir()
+    os.link(path, same_file := scratch / "unwatched" / "c.yaml")
+    never_polling = "import nodeplug.agent as a; a.Agent.interval = None; import nodeplug.__main__"
+    flags = ["--config", path, "--host-root", scratch / "host"]
+    async with Harness(timeout=60, api_server=None) as kubelet:
+        flags += [f"--plugin-directory={kubelet.plugin_directory}", "--listen="]
+        process = await kubelet.spawn([sys.executable, "-c", never_polling, "serve", *flags])
+        await kubelet.run_pod({"devic.es/fuse": 1})
+        same_file.write_text(f"devices: [{FUSE % 2}]")
+        os.kill(process.pid, signal.SIGHUP)
+        await until_allocatable(kubelet, "devic.es/fuse", 2)
+
+
+async def test_a_change_in_a_hand_made_sysfs_is_noticed(serve, tree):
+    kubelet = await serve(ZIGBEE)
+    await kubelet.run_pod({"devic.es/zigbee": 1})
+    tree.path("/sys/bus/usb/devices/1-1").unlink()
+    await until_allocatable(kubelet, "devic.es/zigbee", 0)
+
+
 async def test_one_process_serves_both_apis_across_a_reload(scratch):
     dra = "{name: zero, api: dra, env: {AT: '{path}'}, groups: [{paths: [{path: /dev/zero}]}]}"
     null = "{name: 'null', groups: [{count: %d, paths: [{path: /dev/null}]}]}"
@@ -144,7 +167,6 @@ async def test_one_process_serves_both_apis_across_a_reload(scratch):
         pod = await kubelet.run_pod({"a.test/null": 1}, claims=[claim])
         assert (set(given(pod)), pod.env["AT"]) == ({"/dev/null", "/dev/zero"}, "/dev/zero")
         configure(path, dra, null % 2)
-        os.kill(process.pid, signal.SIGHUP)
         await until_allocatable(kubelet, "a.test/null", 2)
         await process.stop()
     lines = [json.loads(line) for line in process.output.splitlines() if line.startswith("{")]

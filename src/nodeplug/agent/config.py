@@ -63,7 +63,9 @@ class Placement(Section):
 @dataclass(frozen=True, kw_only=True)
 class PathEntry(Placement):
     path: str = setting(values.GLOB, "A host path, or a glob that gives one device per match.")
-    type: str = setting(choice("Device", "Mount"), "A device node, or a bind mount.", "Device")
+    type: str = setting(
+        choice("Device", "Mount", if_empty="Device"), "A device node, or a bind mount.", "Device"
+    )
     read_only: bool = setting(FLAG, "For a Mount.", False, keys="readOnly")
     limit: int = setting(
         number(2**64 - 1, at_least=1), "How often a match may pair with those of other paths.", 1
@@ -88,6 +90,14 @@ class Selector(Section):
     vendor: HardwareId | None = setting(values.HARDWARE_ID, "The vendor ID, in hex.", None)
     product: HardwareId | None = setting(values.HARDWARE_ID, "The product ID, in hex.", None)
     serial: str = setting(values.TEXT, "The USB serial number, exactly.", "")
+
+    misplaced = MappingProxyType(
+        {
+            "idvendor": "call it vendor",
+            **dict.fromkeys(("idproduct", "device"), "call it product"),
+            **dict.fromkeys(("count", "expose", "identity"), "move it out, into the group"),
+        }
+    )
 
     def wanted(self) -> dict[str, str]:
         """The facts that a device must have."""
@@ -190,8 +200,6 @@ class Group(Section):
     def _check_match(self, problems: Problems) -> None:
         for bus in {match.bus for match in self.match}:
             fix = f"expose one of {', '.join(SUBSYSTEMS[bus])}"
-            if bus == "pci" and not self.expose:
-                problems.error(self.place, "a PCI match exposes nothing", fix)
             if bus == "pci" and self.identity == "serial":
                 problems.error(self.place, "a PCI device has no serial", "remove identity")
             for expose in self.expose:
@@ -235,6 +243,10 @@ class ResourceEntry(Section):
                 if name not in known:
                     cause = f"{variable} uses {{{name}}}, which is no fact of these devices"
                     problems.error(self.place, cause, suggest(name, known))
+        for group in self.groups if understood and not self.env else ():
+            if not group.expose and any(match.bus == "pci" for match in group.match):
+                fix = f"expose one of {', '.join(SUBSYSTEMS['pci'])}, or set env"
+                problems.warn(group.place, "this PCI match gives a container nothing", fix)
         if sum(group.count for group in self.groups) > MAX_DEVICES:
             cause = f"the counts of {self.name} add up to more than {MAX_DEVICES}"
             problems.error(self.place, cause, "lower them")

@@ -18,6 +18,8 @@ Withheld = dict[tuple[str, str], str]
 def conflicts(
     resources: Sequence[ResourceEntry], units: Mapping[str, Sequence[Unit]], root: Path
 ) -> Withheld:
+    if not any(r.api == "dra" or any(group.is_vfio for group in r.groups) for r in resources):
+        return {}
     found = [(resource, unit) for resource in resources for unit in units[resource.name]]
     withheld = _across_apis(found, root) if len({r.api for r in resources}) > 1 else {}
     owners: dict[tuple[str, str], tuple[str, str]] = {}

@@ -62,6 +62,7 @@ class Agent(Driver):
         self._use(sources.load(self._data))
         self._file = sources.file.absolute() if sources.file and sources.file.is_file() else None
         self._offers: Mapping[str, Offer] = {}
+        self._host: Host | None = None
         self._explained: object = None
         self._said: set[tuple[int, str, str]] = set()
         self.name = self._config.domain
@@ -69,12 +70,13 @@ class Agent(Driver):
 
     @property
     def watch(self) -> list[Path]:
-        paths = [under(self.host_root, p) for p in dict.fromkeys(watched(self._config.resources))]
+        patterns = dict.fromkeys(watched(self._config.resources, self.host_root))
+        paths = [under(self.host_root, pattern) for pattern in patterns]
         return [*paths, self._file] if self._file else paths
 
     def discover(self) -> Iterator[Resource | Device]:
         self._reload()
-        host = Host(self.host_root)
+        host = self._host = Host(self.host_root, self._host)
         self._offers = survey(self._config.resources, host, self._offers)
         self._report(host)
         for offer in self._offers.values():

@@ -91,6 +91,9 @@ def _explain_selector(selector: Selector, group: Group, host: Host) -> Explanati
             f"{describe(nameless[0])} has no serial number, so it is not offered. "
             "Fix: use 'identity: port'"
         )
+    unnumbered = [h for h in found if group.usb and not h.usb_node]
+    if unnumbered and not warning:
+        warning = f"{describe(unnumbered[0])} is not offered: sysfs gives no busnum and devnum"
     reason, nearest = "", []
     if not seen:
         reason = f"/sys/bus/{bus}/devices shows no {bus.upper()} device"

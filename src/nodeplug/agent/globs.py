@@ -48,10 +48,10 @@ def expand(root: Path, pattern: str) -> list[str]:
     for part in pattern.split("/")[1:]:
         globbing = globbing or not is_literal(part)
         if globbing:
-            found = [f"{d}/{n}" for d in found for n in entries(root, d) if matches(part, n)]
+            found = [f"{d}/{n}" for d in found for n in _entries(root, d) if matches(part, n)]
         else:
             found = [f"{directory}/{part}" for directory in found]
-    return sorted(found, key=os.fsencode)
+    return sorted(found, key=None if all(map(str.isascii, found)) else os.fsencode)
 
 
 def loosen(pattern: str) -> str:
@@ -71,7 +71,7 @@ def exists(root: Path, path: str) -> bool:
         return False
 
 
-def entries(root: Path, directory: str) -> list[str]:
+def _entries(root: Path, directory: str) -> list[str]:
     try:
         return os.listdir(under(root, resolve(root, directory)))
     except OSError:

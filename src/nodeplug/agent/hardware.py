@@ -1,21 +1,20 @@
 """`match` groups: one device for each piece of hardware, with the nodes that `expose` names."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
-from pathlib import Path
 
 from nodeplug import DeviceNode
 from nodeplug.agent import globs, vfio
 from nodeplug.agent.config import Expose, Group
 from nodeplug.agent.units import Host, Unit, place_node
-from nodeplug.host import sysfs
 from nodeplug.host.sysfs import Hardware
 
-_RAW_USB = (Expose(subsystem="usb"),)
+_DEFAULT_EXPOSE = {"usb": [Expose(subsystem="usb")], "pci": []}
 
 
-def facts_of(hardware: Hardware) -> dict[str, str | int]:
+def _facts_of(hardware: Hardware) -> dict[str, str | int]:
     """What selectors and `env` can use. A USB device's class and driver are its first ones."""
     facts: dict[str, str | int | None] = {
         "bus": hardware.bus,
@@ -51,10 +50,10 @@ def mismatches(wanted: Mapping[str, str], hardware: Hardware) -> list[str]:
 
 
 def is_root_hub(hardware: Hardware) -> bool:
-    return hardware.name.startswith("usb")
+    return re.fullmatch("usb[0-9]+", hardware.name) is not None
 
 
-def selects(group: Group, hardware: Hardware, *, ignoring: str = "") -> bool:
+def _selects(group: Group, hardware: Hardware, *, ignoring: str = "") -> bool:
     return not is_root_hub(hardware) and any(
         match.bus == hardware.bus and set(mismatches(match.wanted(), hardware)) <= {ignoring}
         for match in group.match
@@ -65,7 +64,7 @@ def match_units(group: Group, host: Host) -> Iterator[Unit]:
     units: dict[str, Unit] = {}
     for bus in dict.fromkeys(match.bus for match in group.match):
         for hardware in host.devices(bus):
-            if not selects(group, hardware) or not (unit := inspect(group, hardware, host.root)):
+            if not _selects(group, hardware) or not (unit := _inspect(group, hardware, host)):
                 continue
             first = units.setdefault(unit.key, unit)
             if first is not unit and first.hardware and group.identity == "serial":
@@ -77,31 +76,31 @@ def match_units(group: Group, host: Host) -> Iterator[Unit]:
     yield from units.values()
 
 
-def inspect(group: Group, hardware: Hardware, root: Path) -> Unit | None:
+def _inspect(group: Group, hardware: Hardware, host: Host) -> Unit | None:
     """The hardware's unit as it is now, or None if it lacks the serial to be known by."""
     key = hardware.serial if group.identity == "serial" else hardware.name
     if not key.strip():
         return None
-    available, reason = sysfs.nodes(hardware), ""
+    available, reason = host.nodes(hardware), ""
     if group.is_vfio:
-        members = sysfs.iommu_group(root, hardware.iommu_group) if hardware.iommu_group else []
+        members = vfio.group_of(hardware, host.devices("pci"))
         # Drivers are bound one function at a time, so the group's name must not depend on them.
         named = (
-            m for m in members if not vfio.is_bridge(m) and selects(group, m, ignoring="driver")
+            m for m in members if not vfio.is_bridge(m) and _selects(group, m, ignoring="driver")
         )
         hardware = next(named, hardware)
         key, reason = hardware.name, vfio.problem(hardware, members)
-        available["vfio"] = vfio.nodes(root, hardware, members)
-    elif hardware.bus == "usb":
+        available["vfio"] = vfio.nodes(host, hardware, members)
+    elif hardware.usb_node:
         available["usb"] = [hardware.usb_node]
     nodes: list[DeviceNode] = []
-    for expose in group.expose or _RAW_USB:
+    for expose in group.expose or _DEFAULT_EXPOSE[hardware.bus]:
         paths = _choose(expose, available.get(expose.subsystem, []))
-        present = [path for path in paths if globs.exists(root, path)]
+        present = [path for path in paths if globs.exists(host.root, path)]
         nodes += (place_node(expose, path) for path in present)
         if not expose.optional and not reason:
             reason = _lack(expose, paths, present, hardware)
-    return Unit(key, group, tuple(nodes), (), hardware, facts_of(hardware), reason)
+    return Unit(key, group, tuple(nodes), (), hardware, _facts_of(hardware), reason)
 
 
 def absence(was: Hardware, host: Host) -> str:
@@ -123,6 +122,8 @@ def _choose(expose: Expose, paths: list[str]) -> list[str]:
 def _lack(expose: Expose, paths: list[str], present: list[str], hardware: Hardware) -> str:
     if not paths:
         which = f" with index {expose.index}" if expose.index else ""
+        if expose.subsystem == "usb" and not hardware.usb_node:
+            return "sysfs gives no busnum and devnum, which name its raw node"
         if hardware.drivers:
             drivers = ", ".join(hardware.drivers)
             return f"it has no {expose.subsystem} node{which}; its driver is {drivers}"

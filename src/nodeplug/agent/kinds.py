@@ -58,10 +58,10 @@ def text(pattern: str, cause: str, fix: str) -> Value:
     return Value(parse, {"type": "string", "pattern": f"^{pattern}$"})
 
 
-def choice(*choices: str) -> Value:
+def choice(*choices: str, if_empty: str = "") -> Value:
     def parse(scalar: Scalar) -> str:
         for name in choices:
-            if name.lower() == scalar.text.strip().lower():
+            if name.lower() == (scalar.text.strip() or if_empty).lower():
                 return name
         raise Invalid("is unknown", suggest(scalar.text, list(choices)))
 

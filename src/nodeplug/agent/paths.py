@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from nodeplug import DeviceNode, Mount
 from nodeplug.agent import globs
-from nodeplug.agent.config import Group, PathEntry
+from nodeplug.agent.config import Group
 from nodeplug.agent.hardware import mismatches
-from nodeplug.agent.units import Host, Unit, place_node
+from nodeplug.agent.units import Found, Host, Unit, place_node
 from nodeplug.model.text import encodable
 
 
@@ -16,11 +16,16 @@ def usable(paths: Sequence[str]) -> list[str]:
 
 
 def path_units(group: Group, host: Host) -> Iterator[Unit]:
-    found = [(entry, usable(globs.expand(host.root, entry.path))) for entry in group.paths]
-    return pair(group, [(entry, paths) for entry, paths in found if paths or not entry.optional])
+    expanded = [(entry, globs.expand(host.root, entry.path)) for entry in group.paths]
+    before, units = host.last_paired.get(group, ((), []))
+    if expanded != before:
+        found = [(entry, usable(paths)) for entry, paths in expanded]
+        units = list(_pair(group, [(e, paths) for e, paths in found if paths or not e.optional]))
+    host.paired[group] = expanded, units
+    return iter(units)
 
 
-def pair(group: Group, found: Sequence[tuple[PathEntry, Sequence[str]]]) -> Iterator[Unit]:
+def _pair(group: Group, found: Found) -> Iterator[Unit]:
     """Device `i` takes match `i` of each path. A shorter list repeats, up to its `limit`."""
     if not found or not all(paths for _, paths in found):
         return
@@ -48,7 +53,7 @@ def usb_units(group: Group, host: Host) -> Iterator[Unit]:
         hardware.usb_node
         for entry in group.usb
         for hardware in host.devices("usb")
-        if not mismatches(entry.wanted(), hardware)
+        if hardware.usb_node and not mismatches(entry.wanted(), hardware)
     ]
     if paths:
         yield Unit("".join(paths), group, tuple(map(DeviceNode, paths)))

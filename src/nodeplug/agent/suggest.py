@@ -20,7 +20,6 @@ from nodeplug.agent.sources import DEFAULT_DOMAIN
 from nodeplug.agent.units import Host
 from nodeplug.agent.usual import Entry, usual_entries
 from nodeplug.agent.values import DOMAIN
-from nodeplug.host import sysfs
 from nodeplug.host.sysfs import Hardware
 from nodeplug.model.devices import Api
 from nodeplug.model.text import printable
@@ -57,14 +56,14 @@ def _entries(host: Host, domain: str, api: Api | None) -> list[tuple[list[str], 
     products = {(h.vendor, h.product, h.title, *subsystems) for h, subsystems in usb}
     sharing = Counter(product[:2] for product in products)
     for hardware, subsystems in (*usb, *_pci(host)):
-        entry = _entry(hardware, subsystems, domain, api)
+        entry = _entry(host, hardware, subsystems, domain, api)
         if hardware.bus == "usb" and sharing[hardware.vendor, hardware.product] > 1:
             entry["name"] += f"-at-{hardware.name}"
             entry["groups"][0]["match"]["port"] = hardware.name
         warnings = [_WARNINGS[subsystem] for subsystem in subsystems if subsystem in _WARNINGS]
         comments, _ = found.setdefault(entry["name"], (warnings, entry))
         comments.append(describe(hardware))
-        covered.update(path for paths in sysfs.nodes(hardware).values() for path in paths)
+        covered.update(path for paths in host.nodes(hardware).values() for path in paths)
     return [*found.values(), *(([], entry) for entry in usual_entries(host, skip=covered))]
 
 
@@ -79,7 +78,7 @@ def _render(settings: Entry, entries: list[tuple[list[str], Entry]]) -> str:
 def _usb(host: Host) -> Iterator[tuple[Hardware, list[str]]]:
     for hardware in host.devices("usb"):
         if not is_root_hub(hardware) and not any(c.startswith(_HUB) for c in hardware.classes):
-            own = sysfs.nodes(hardware).keys() - {"usb"}
+            own = host.nodes(hardware).keys() - {"usb"}
             yield hardware, [name for name in SUBSYSTEMS["usb"] if name in own] or ["usb"]
 
 
@@ -89,17 +88,19 @@ def _pci(host: Host) -> Iterator[tuple[Hardware, list[str]]]:
         if vfio.is_bound(hardware) and hardware.iommu_group not in groups:
             groups.add(hardware.iommu_group)
             yield hardware, ["vfio"]
-        elif "drm" in sysfs.nodes(hardware):
+        elif "drm" in host.nodes(hardware):
             yield hardware, ["drm"]
 
 
-def _entry(hardware: Hardware, subsystems: list[str], domain: str, api: Api | None) -> Entry:
+def _entry(
+    host: Host, hardware: Hardware, subsystems: list[str], domain: str, api: Api | None
+) -> Entry:
     ids = f"{hardware.vendor}-{hardware.product}"
     words = re.sub("[^a-z0-9]+", "-", hardware.title.lower())[:28].strip("-")
     name = f"{words or subsystems[0]}-{ids}"
     match = {"bus": hardware.bus, "vendor": hardware.vendor, "product": hardware.product}
     expose: list[Entry] = [{"subsystem": subsystem} for subsystem in subsystems]
-    if subsystems[0] == "tty" and len(sysfs.nodes(hardware).get("tty", ())) == 1:
+    if subsystems[0] == "tty" and len(host.nodes(hardware).get("tty", ())) == 1:
         expose[0]["mountPath"] = f"/dev/{name}"
     entry: Entry = {"name": name}
     if hardware.bus == "pci" and hardware.drivers:

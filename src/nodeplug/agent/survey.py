@@ -56,16 +56,17 @@ def survey(
 
 def _find(resource: ResourceEntry, host: Host) -> list[Unit]:
     """Where groups overlap the later one wins each ID, as in generic-device-plugin."""
+    found = [unit for group in resource.groups for unit in _units(group, host)]
+    if len({unit.key for unit in found}) == len(found):
+        return found
     units: dict[str, list[Unit]] = {}
-    for group in resource.groups:
-        for unit in _units(group, host):
-            earlier = units.get(unit.key, [])
-            outlasting = [
-                replace(other, first_copy=max(other.first_copy, group.count))
-                for other in earlier
-                if other.group.count > group.count
-            ]
-            units[unit.key] = [unit, *outlasting]
+    for unit in found:
+        outlasting = [
+            replace(other, first_copy=max(other.first_copy, unit.group.count))
+            for other in units.get(unit.key, ())
+            if other.group.count > unit.group.count
+        ]
+        units[unit.key] = [unit, *outlasting]
     return [unit for overlapping in units.values() for unit in overlapping]
 
 

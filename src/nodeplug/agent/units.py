@@ -2,29 +2,39 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nodeplug import Device, DeviceNode, Mount
-from nodeplug.agent.config import Group, Placement, ResourceEntry
+from nodeplug.agent.config import Group, PathEntry, Placement, ResourceEntry
 from nodeplug.agent.values import fill
 from nodeplug.host import sysfs
 
 _MAX_ATTRIBUTE = 64  # bytes, in a ResourceSlice
 
+Found = Sequence[tuple[PathEntry, Sequence[str]]]
+
 
 class Host:
-    """The machine during one scan. Each bus is read at most once."""
+    """The machine during one scan. Each bus is read at most once.
 
-    def __init__(self, root: Path) -> None:
+    paired: what each `paths` group found, and its units. The next scan reuses them if it can.
+    """
+
+    def __init__(self, root: Path, last: "Host | None" = None) -> None:
         self.root = root
         self.buses: dict[str, list[sysfs.Hardware]] = {}
+        self.paired: dict[Group, tuple[Found, list[Unit]]] = {}
+        self.last_paired = last.paired if last else {}
 
     def devices(self, bus: str) -> list[sysfs.Hardware]:
         if bus not in self.buses:
             self.buses[bus] = sysfs.devices(self.root, bus)
         return self.buses[bus]
+
+    def nodes(self, hardware: sysfs.Hardware) -> dict[str, list[str]]:
+        return sysfs.nodes(self.root, hardware)
 
 
 @dataclass(frozen=True, slots=True)

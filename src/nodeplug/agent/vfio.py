@@ -1,10 +1,9 @@
 """VFIO hands out whole IOMMU groups, and only while no host driver holds a part of one."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from nodeplug.agent import globs
-from nodeplug.host import sysfs
+from nodeplug.agent.units import Host
 from nodeplug.host.sysfs import Hardware
 
 _HARMLESS = ("pci-stub", "pcieport")  # the kernel allows these beside VFIO
@@ -17,6 +16,11 @@ def is_bridge(function: Hardware) -> bool:
 def is_bound(function: Hardware) -> bool:
     """Whether it is on vfio-pci, or on a vendor's variant such as mlx5_vfio_pci."""
     return any(driver.replace("_", "-").endswith("vfio-pci") for driver in function.drivers)
+
+
+def group_of(function: Hardware, functions: Sequence[Hardware]) -> list[Hardware]:
+    """The functions that the IOMMU cannot isolate from this one."""
+    return [f for f in functions if f.iommu_group and f.iommu_group == function.iommu_group]
 
 
 def problem(function: Hardware, members: Sequence[Hardware]) -> str:
@@ -43,10 +47,11 @@ def problem(function: Hardware, members: Sequence[Hardware]) -> str:
     return ""
 
 
-def nodes(root: Path, function: Hardware, members: Sequence[Hardware]) -> list[str]:
+def nodes(host: Host, function: Hardware, members: Sequence[Hardware]) -> list[str]:
     """The group's node and the container's, and those for iommufd where the kernel has them."""
     if not function.iommu_group:
         return []
-    own = [path for member in members for path in sysfs.nodes(member).get("vfio-dev", [])]
-    iommufd = [path for path in (*own, "/dev/iommu") if own and globs.exists(root, path)]
+    own = [path for member in members for path in host.nodes(member).get("vfio-dev", [])]
+    own = [path for path in own if globs.exists(host.root, path)]
+    iommufd = [*own, "/dev/iommu"] if own and globs.exists(host.root, "/dev/iommu") else own
     return [f"/dev/vfio/{function.iommu_group}", "/dev/vfio/vfio", *iommufd]

@@ -1,6 +1,8 @@
 """The host paths whose change can alter what a configuration finds."""
 
+import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from nodeplug.agent import globs
 from nodeplug.agent.config import ResourceEntry
@@ -19,10 +21,13 @@ _NODES = {
 }
 
 
-def watched(resources: Sequence[ResourceEntry]) -> Iterator[str]:
+def watched(resources: Sequence[ResourceEntry], root: Path) -> Iterator[str]:
     for group in (group for resource in resources for group in resource.groups):
         yield from (globs.loosen(entry.path) for entry in group.paths)
-        if group.usb or any(match.bus == "usb" for match in group.match):
+        buses = {"usb"} if group.usb else {match.bus for match in group.match}
+        if "usb" in buses:
             yield from _NODES["usb"]
+        if buses and not os.path.ismount(root / "sys"):  # a tree made for a test does send them
+            yield from (f"/sys/bus/{bus}/devices/*" for bus in sorted(buses))
         for expose in group.expose:
             yield from _NODES[expose.subsystem]

@@ -1,19 +1,34 @@
 """USB and PCI devices, as sysfs shows them.
 
-Hardware can leave between any two reads, so whatever cannot be read counts as absent.
+Hardware can leave between any two reads, so whatever cannot be read counts as absent. A tree
+made by hand for a test may leave out what the kernel says twice, such as a node's `uevent`.
 """
 
+import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeplug.host.files import resolve, under
 from nodeplug.model.text import encodable
 
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _USB_DEVICE = re.compile(r"usb[0-9]+|[0-9]+-[0-9.]+")
 _PAGE = 4096  # the most that an attribute holds
+
+# By subsystem: the kernel's names for its nodes, and their directory in /dev.
+_NODES = {
+    "tty": ("tty(USB|ACM)[0-9]+", ""),
+    "video4linux": ("video[0-9]+", ""),
+    "input": ("(event|mouse|js)[0-9]+", "input/"),
+    "hidraw": ("hidraw[0-9]+", ""),
+    "sound": ("(control|pcm|midi|hw)C[0-9]+(D[0-9]+[cp]?)?", "snd/"),
+    "block": ("sd[a-z]+[0-9]*|sr[0-9]+", ""),
+    "drm": ("(card|renderD)[0-9]+", "dri/"),
+    "vfio-dev": ("vfio[0-9]+", "vfio/devices/"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,12 +37,13 @@ class Hardware:
 
     name: the USB port or the PCI address.
     classes, drivers: for USB, those of the interfaces, in order. A class is six hex digits.
+    directories: its own, and those of interfaces that are beside it instead of in it.
     usb_node: the raw node under /dev/bus/usb.
     """
 
     bus: str
     name: str
-    directory: str
+    directories: tuple[str, ...]
     vendor: str
     product: str
     classes: tuple[str, ...]
@@ -41,40 +57,49 @@ class Hardware:
 
 def devices(root: Path, bus: str) -> list[Hardware]:
     """Every device on the bus "usb" or "pci", in natural order."""
-    names = sorted(_list(f"{root}/sys/bus/{bus}/devices"), key=_natural if bus == "usb" else str)
-    return [hardware for name in names if (hardware := device(root, bus, name))]
+    listing = f"/sys/bus/{bus}/devices"
+    names = [name for name in _list(_follow(root, listing)) if encodable(name) == name]
+    names.sort(key=_natural if bus == "usb" else str)
+    found = {name: _follow(root, f"{listing}/{name}") for name in names}
+    if bus == "pci":
+        return [hardware for name in names if (hardware := _pci(name, found[name]))]
+    interfaces: dict[str, list[str]] = {}
+    for name in names:
+        if ":" in name:
+            interfaces.setdefault(name.partition(":")[0], []).append(found[name])
+    return [
+        hardware
+        for name in names
+        if ":" not in name and (hardware := _usb(name, found[name], interfaces.get(name, ())))
+    ]
 
 
-def device(root: Path, bus: str, name: str) -> Hardware | None:
-    """The device that is at a USB port or a PCI address now."""
-    if not (_USB_DEVICE if bus == "usb" else _PCI_ADDRESS).fullmatch(name):
-        return None
-    directory = os.path.realpath(f"{root}/sys/bus/{bus}/devices/{name}")
-    return _usb(name, directory) if bus == "usb" else _pci(name, directory)
-
-
-def nodes(hardware: Hardware) -> dict[str, list[str]]:
+def nodes(root: Path, hardware: Hardware) -> dict[str, list[str]]:
     """The device's nodes under /dev by subsystem, in the order of its interfaces."""
-    found: dict[str, list[str]] = {}
-    for directory in _own_directories(hardware):
-        if name := re.search(r"^DEVNAME=(.+)$", _read(directory, "uevent"), re.MULTILINE):
-            found.setdefault(_link(directory, "subsystem"), []).append(f"/dev/{name[1]}")
-    return found
+    own = list(_own_directories(hardware))
+    declared: dict[str, list[str]] = {}
+    implied: dict[str, list[str]] = {}
+    for directory in (*own, *_in_class(root, own)):
+        parent, name = directory.split("/")[-2:]
+        usual = _usual_subsystem(parent, name)
+        if not usual and not os.path.exists(f"{directory}/dev"):
+            continue
+        subsystem = _link(directory, "subsystem") or usual or parent
+        if devname := _uevent(directory, "DEVNAME").removeprefix("/dev/"):
+            declared.setdefault(subsystem, []).append(f"/dev/{devname}")
+        elif subsystem == usual:
+            implied.setdefault(subsystem, []).append(f"/dev/{_NODES[usual][1]}{name}")
+    return {name: list(_distinct(paths)) for name, paths in (implied | declared).items()}
 
 
-def iommu_group(root: Path, number: str) -> list[Hardware]:
-    """The PCI functions that the IOMMU cannot isolate from each other."""
-    names = sorted(_list(f"{root}/sys/kernel/iommu_groups/{number}/devices"))
-    return [hardware for name in names if (hardware := device(root, "pci", name))]
-
-
-def _usb(name: str, directory: str) -> Hardware | None:
+def _usb(name: str, directory: str, listed_interfaces: Sequence[str]) -> Hardware | None:
     vendor, product = _hex(directory, "idVendor", 4), _hex(directory, "idProduct", 4)
-    bus_number, number = _number(directory, "busnum"), _number(directory, "devnum")
-    if not vendor or not product or bus_number is None or number is None:
+    if not vendor or not product:
         return None
+    bus, number = _number(directory, "busnum"), _number(directory, "devnum")
     children = sorted(_list(directory), key=_natural)
-    interfaces = [f"{directory}/{child}" for child in children if ":" in child]
+    beside = [path for path in listed_interfaces if not path.startswith(f"{directory}/")]
+    interfaces = [*(f"{directory}/{child}" for child in children if ":" in child), *beside]
     classes = [_usb_class(interface, "bInterface") for interface in interfaces]
     if not (own := _usb_class(directory, "bDevice")).startswith("00"):  # 00: "see the interfaces"
         classes.append(own)
@@ -84,15 +109,15 @@ def _usb(name: str, directory: str) -> Hardware | None:
     return Hardware(
         "usb",
         name,
-        directory,
+        (directory, *beside),
         vendor,
         product,
         classes=_distinct(classes),
-        drivers=_distinct([_link(interface, "driver") for interface in interfaces]),
+        drivers=_distinct([_driver(interface) for interface in interfaces]),
         numa=_number(str(controller), "numa_node") if controller else None,
         serial=_read(directory, "serial"),
         title=_read(directory, "product"),
-        usb_node=f"/dev/bus/usb/{bus_number:03}/{number:03}",
+        usb_node="" if bus is None or number is None else f"/dev/bus/usb/{bus:03}/{number:03}",
     )
 
 
@@ -108,34 +133,62 @@ def _pci(name: str, directory: str) -> Hardware | None:
     return Hardware(
         "pci",
         name,
-        directory,
+        (directory,),
         vendor,
         product,
-        classes=_distinct([_hex(directory, "class", 6)]),
-        drivers=_distinct([_link(directory, "driver")]),
+        classes=_distinct([_pci_class(directory)]),
+        drivers=_distinct([_driver(directory)]),
         numa=_number(directory, "numa_node"),
         iommu_group=group if re.fullmatch("[0-9]{1,9}", group) else "",
     )
 
 
+def _pci_class(directory: str) -> str:
+    """It may lack its last byte, as lspci -n shows it, so it is not padded to six digits."""
+    found = re.fullmatch("(?:0x)?([0-9a-f]{1,6})", _read(directory, "class").strip().lower())
+    return "0" * (len(found[1]) % 2) + found[1] if found else ""
+
+
+def _driver(directory: str) -> str:
+    return _link(directory, "driver") or _uevent(directory, "DRIVER")
+
+
 def _own_directories(hardware: Hardware) -> Iterator[str]:
-    """Those with a node, but not of the devices behind a hub or a bridge."""
-    pending = [hardware.directory]
+    """Not those of the devices behind a hub or a bridge."""
+    pending = list(reversed(hardware.directories))
     while pending:
-        directory = pending.pop()
-        try:
-            with os.scandir(directory) as scan:
-                entries = {entry.name: entry.is_dir(follow_symlinks=False) for entry in scan}
-        except OSError:
-            continue
-        if "dev" in entries:
-            yield directory
-        children = [
-            name
-            for name, is_directory in entries.items()
-            if is_directory and not _USB_DEVICE.fullmatch(name) and not _PCI_ADDRESS.fullmatch(name)
-        ]
-        pending += (f"{directory}/{name}" for name in sorted(children, key=_natural, reverse=True))
+        yield (directory := pending.pop())
+        pending += (
+            f"{directory}/{name}"
+            for name in reversed(_subdirectories(directory))
+            if not _USB_DEVICE.fullmatch(name) and not _PCI_ADDRESS.fullmatch(name)
+        )
+
+
+def _in_class(root: Path, own: Sequence[str]) -> Iterator[str]:
+    """Nodes that only /sys/class lists. The kernel has nothing but links there."""
+    for listing in (f"/sys/class/{subsystem}" for subsystem in _NODES):
+        for name in _subdirectories(str(under(root, listing))):
+            if _follow(root, f"{listing}/{name}/device") in own:
+                yield str(under(root, f"{listing}/{name}"))
+
+
+def _usual_subsystem(parent: str, name: str) -> str:
+    usual = next((kind for kind, (form, _) in _NODES.items() if re.fullmatch(form, name)), "")
+    return "" if usual == "drm" and parent == "sound" else usual  # each has a card0
+
+
+def _follow(root: Path, host_path: str) -> str:
+    """Where links lead. An absolute one may be written with or without the root."""
+    with contextlib.suppress(OSError):
+        if os.path.isdir(path := under(root, resolve(root, host_path))):
+            return str(path)
+    return os.path.realpath(under(root, host_path))
+
+
+def _uevent(directory: str, key: str) -> str:
+    found = re.search(f"^{key}=(.+)$", _read(directory, "uevent"), re.MULTILINE)
+    return found[1] if found else ""
 
 
 def _read(directory: str, name: str) -> str:
@@ -149,7 +202,7 @@ def _read(directory: str, name: str) -> str:
 
 def _hex(directory: str, name: str, digits: int) -> str:
     text = _read(directory, name).strip().lower().removeprefix("0x")
-    return text if re.fullmatch(f"[0-9a-f]{{{digits}}}", text) else ""
+    return text.zfill(digits) if re.fullmatch(f"[0-9a-f]{{1,{digits}}}", text) else ""
 
 
 def _number(directory: str, name: str) -> int | None:
@@ -167,6 +220,15 @@ def _link(directory: str, name: str) -> str:
 def _list(directory: str) -> list[str]:
     try:
         return os.listdir(directory)
+    except OSError:
+        return []
+
+
+def _subdirectories(directory: str) -> list[str]:
+    """In natural order, and without links."""
+    try:
+        with os.scandir(directory) as scan:
+            return sorted((e.name for e in scan if e.is_dir(follow_symlinks=False)), key=_natural)
     except OSError:
         return []
 
