@@ -119,6 +119,24 @@ async def test_a_deleted_socket_and_a_dead_listener_are_repaired(rig):
     await assert_serving(rig)
 
 
+async def test_the_server_that_the_kubelet_dialled_stays_until_it_dials_again(rig, monkeypatch):
+    plugin = await rig.serve(Listed())
+    [listener] = plugin.context.listeners._open
+    dialled, stopped = listener._server, []
+    stop = Server.stop
+    monkeypatch.setattr(
+        Server, "stop", lambda server, *a, **k: stopped.append(server) or stop(server, *a, **k)
+    )
+    for _ in range(2):
+        replaced = listener._server
+        listener.path.unlink()
+        await listener.ensure()
+    await assert_serving(rig)
+    assert stopped == [replaced]
+    await rig.kubelet.drop_connections()
+    await eventually(lambda: stopped == [replaced, dialled])
+
+
 async def test_a_socket_beyond_repair_is_a_serve_error(rig, monkeypatch):
     monkeypatch.setattr(listeners, "_LISTEN_PAUSES", (0, 0))
     plugin = await rig.serve(Listed())

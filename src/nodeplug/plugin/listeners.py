@@ -69,6 +69,7 @@ class Listener:
         self._routes = routes
         self._on_repair = on_repair
         self._server: Server | None = None
+        self._pinned: Server | None = None
         self._retired: dict[Server, asyncio.Task[None]] = {}
         self._changing = asyncio.Lock()
         self._closed = False
@@ -81,20 +82,32 @@ class Listener:
                 return
             self._server = await self._listen()
             if old:
-                # Its calls go on: ending a ListAndWatch would make every device unhealthy.
-                task = self._retired[old] = asyncio.create_task(
-                    old.stop(_UNTIL_CALLS_END, unlink=False)
-                )
-                task.add_done_callback(lambda _: self._retired.pop(old))
+                self._retire_if_unused(old)
                 self._on_repair()
+
+    def pin(self) -> None:
+        """Keep the current server, which a kubelet is about to dial, even if its path is lost.
+
+        A server that is stopping cancels the calls that are just arriving, and a pod whose
+        Allocate fails is rejected for good.
+        """
+        old, self._pinned = self._pinned, self._server
+        if old:
+            self._retire_if_unused(old)
+
+    def _retire_if_unused(self, server: Server) -> None:
+        if server not in (self._server, self._pinned):
+            # Its calls go on: ending a ListAndWatch would make every device unhealthy.
+            task = asyncio.create_task(server.stop(_UNTIL_CALLS_END, unlink=False))
+            self._retired[server] = task
+            task.add_done_callback(lambda _: self._retired.pop(server))
 
     async def close(self, grace: float) -> None:
         async with self._changing:
             self._closed = True
         retired = dict(self._retired)
         stops = [server.stop(grace, unlink=False) for server in retired]
-        if self._server:
-            stops.append(self._server.stop(grace))
+        stops += [server.stop(grace) for server in {self._server, self._pinned} if server]
         await asyncio.gather(*stops, *retired.values())
 
     def _is_dead(self) -> bool:

@@ -65,6 +65,7 @@ class Registration:
                 await clock.wait(self._news, _RECHECK_SECONDS)
                 continue
             await listener.ensure()  # a new kubelet has deleted our socket
+            listener.pin()
             if ended := await self._register(listener.path):
                 began = clock.now()
                 await self._stay(ended)
