@@ -95,7 +95,9 @@ async def start_serve(directory, *arguments):
 async def test_signals_and_logs(scratch):
     (scratch / "stubborn.py").write_text(STUBBORN)
     async with Kubelet(api_server=None, timeout=60) as kubelet:
-        process = await start_serve(kubelet.plugin_directory, "stubborn.py", "--domain", "other.io")
+        process = await start_serve(
+            kubelet.plugin_directory, "stubborn.py", "--domain=other.io", "--log-level=all"
+        )
         try:
             await kubelet.wait_for_resource("other.io/foo")
             process.send_signal(signal.SIGHUP)
@@ -108,6 +110,7 @@ async def test_signals_and_logs(scratch):
     lines = [json.loads(line) for line in stdout.splitlines()]
     assert all({"ts", "level", "caller", "msg"} <= line.keys() for line in lines)
     assert any(line.get("resource") == "other.io/foo" for line in lines)
+    assert [line for line in lines if line["level"] == "debug"] == []  # none from libraries
 
 
 async def test_a_hook_can_terminate_a_worker_that_it_forked(scratch, monkeypatch):

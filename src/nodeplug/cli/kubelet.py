@@ -1,6 +1,5 @@
 """`nodeplug kubelet`."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +51,6 @@ def command(as_json: bool, **options: Any) -> None:
       nodeplug kubelet --kubelet-root /tmp/node
       echo 'pod example.ai/foo=2' | nodeplug kubelet --kubelet-root /tmp/node --json
     """
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each plugin that hangs up
-
     from nodeplug.cli.kubelet_console import run_console
     from nodeplug.kubelet import Kubelet
 

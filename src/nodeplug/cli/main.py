@@ -29,6 +29,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each peer that hangs up
         if cmd_name in ("serve", "try"):
             # grpc reads this when it is imported. Its threads would otherwise start again in a
             # worker that a hook forks, and often crash it.

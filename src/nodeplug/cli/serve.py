@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _DIRECTORY = click.Path(file_okay=False)
 _EXIT_SECONDS = 2
+_CHATTY_LIBRARIES = ("asyncio", "grpc", "httpcore2")  # their debug lines would bury the driver's
 
 
 @click.command("serve")
@@ -67,14 +68,15 @@ def command(**flags: Any) -> None:
     if not flags["target"] and os.environ.get("VERSION", "").lower() in ("1", "t", "true"):
         click.echo(f"nodeplug {__version__}")
         return
-    _log_to_stdout(flags["log_level"] or "info")
+    _log_to_stdout()
+    _set_log_level(flags["log_level"] or "info")
     names = ("target", "config", "devices", "domain", "api", "host_root")
     with while_loading():
         target = load_target(**{name: flags.pop(name) for name in names})
         from nodeplug.plugin.runner import serve
     given = {name: value for name, value in flags.items() if value is not None}
     keywords: dict[str, Any] = {**target.defaults, **given}
-    logging.getLogger().setLevel(level_number(keywords.pop("log_level", "info")))
+    _set_log_level(keywords.pop("log_level", "info"))
 
     log.info("nodeplug %s is starting %s", __version__, target.driver.name)
     serving = serve(target.driver, api=target.api, host_root=target.host_root, **keywords)
@@ -87,10 +89,17 @@ def command(**flags: Any) -> None:
         _exit_soon(status)
 
 
-def _log_to_stdout(level: str) -> None:
+def _log_to_stdout() -> None:
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(JsonFormatter())
-    logging.basicConfig(handlers=[handler], level=level_number(level))
+    logging.basicConfig(handlers=[handler])
+
+
+def _set_log_level(name: str) -> None:
+    level = level_number(name)
+    logging.getLogger().setLevel(level)
+    for library in _CHATTY_LIBRARIES:
+        logging.getLogger(library).setLevel(max(level, logging.WARNING))
 
 
 def _exit_soon(status: int) -> None:
