@@ -14,7 +14,10 @@ from click.testing import CliRunner
 import nodeplug
 from nodeplug.cli.kubelet_console import Commands
 from nodeplug.cli.kubelet_view import JsonLines
+from nodeplug.cli.line_writer import LineWriter
 from nodeplug.cli.main import main
+from nodeplug.kubelet import Event
+from nodeplug.wire.errors import RpcError
 from tests.fidelity.scripted import DevicePlugin
 from tests.kubelet.drivers import Foo
 
@@ -47,6 +50,16 @@ class Broken(Foo):
         yield nodeplug.Device("a", resource="foo", healthy=False, reason="on fire")
 
 
+class Empty(Foo):
+    def discover(self):
+        return []
+
+
+class Talkative(Foo):
+    def prepare(self, allocation):
+        print("preparing")
+
+
 def try_(driver, *arguments):
     target = [f"{__name__}:{driver.__name__}"] if driver else []
     return CliRunner().invoke(main, ["try", *target, *arguments], env={"COLUMNS": "200"})
@@ -75,6 +88,12 @@ def test_try_under_dra_passes_configuration_and_unprepares():
     assert Configured.undone == ["foo-0", "foo-1"]
 
 
+def test_what_a_driver_prints_does_not_spoil_the_json_of_try():
+    result = try_(Talkative, "--json")
+    assert json.loads(result.stdout)["pod"]["phase"] == "Running"
+    assert "preparing" in result.stderr
+
+
 def test_try_shows_something_on_a_machine_without_devices(scratch):
     (scratch / "dev").mkdir()
     (scratch / "dev/zero").touch()
@@ -89,6 +108,7 @@ def test_try_shows_something_on_a_machine_without_devices(scratch):
         (Refusing, [], 1, r"the [bold]fan\x1b[2J is off"),
         (Crashing, [], 1, "KeyError: 'firmware'"),
         (Broken, [], 1, "unhealthy: on fire"),
+        (Empty, [], 1, "no healthy device"),
         (Foo, ["--resource=bar"], 1, "choose one of: example.ai/foo"),
         (Foo, ["--resource=foo=9"], 1, "has 4 healthy devices, not 9"),
         (Foo, ["--api=dra", "--kubernetes=1.25"], 1, "1.32"),
@@ -102,12 +122,13 @@ def test_try_fails_with_a_reason(driver, arguments, status, text):
     assert (result.exit_code, text in result.output) == (status, True), result.output
 
 
-async def test_the_commands_of_the_kubelet(async_kubelet, capsys):
+async def test_the_commands_of_the_kubelet(async_kubelet, capfd):
     await async_kubelet.serve(Foo(), api="dra")
-    commands = Commands(async_kubelet, JsonLines())
-    for line in ("", "pod example.ai=foo-2", "delete pod-1", "restart", "pod example.ai=4"):
-        await commands.run(line)
-    shown = [json.loads(line)["pod"] for line in capsys.readouterr().out.splitlines()]
+    async with LineWriter() as writer:
+        commands = Commands(async_kubelet, JsonLines(writer))
+        for line in ("", "pod example.ai=foo-2", "delete pod-1", "restart", "pod example.ai=4"):
+            await commands.run(line)
+    shown = [json.loads(line)["pod"] for line in capfd.readouterr().out.splitlines()]
     assert [pod["env"]["FOO"] for pod in shown] == ["foo-2", "foo-0,foo-1,foo-2,foo-3"]
     for line, cause in [
         ("fly", "is not a command"),
@@ -136,6 +157,35 @@ def test_kubelet_prints_json_lines_outlives_its_input_and_stops_on_sigterm(scrat
             kubelet.send_signal(signal.SIGTERM)
         assert kubelet.wait() == 0
     assert not (scratch / "device-plugins/kubelet.sock").exists()
+
+
+async def test_kubelet_serves_and_stops_while_nobody_reads_its_output(scratch):
+    argv = [NODEPLUG, "kubelet", f"--kubelet-root={scratch}", "--json"]
+    plugin = DevicePlugin(scratch / "device-plugins", "a.sock", "a.example/dev")
+    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as kubelet:
+        try:
+            while json.loads(kubelet.stdout.readline())["kind"] != "ready":
+                pass
+            for _ in range(50):  # more than a pipe holds
+                with pytest.raises(RpcError, match="requested API version"):
+                    await asyncio.wait_for(plugin.register(version="v" * 2000), 30)
+            kubelet.terminate()
+            assert kubelet.wait(30) == 0
+        finally:
+            kubelet.kill()
+
+
+async def test_events_that_nobody_reads_are_left_out_and_counted(capfd):
+    view = JsonLines(writer := LineWriter())
+    for number in range(20):
+        view.event(Event(number, 0, "list", message="x" * 2**20))
+    async with writer:
+        while writer.full:
+            await asyncio.sleep(0.01)
+        view.event(Event(20, 0, "stopped"))
+    lines = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
+    assert [line["kind"] for line in lines] == ["list"] * 16 + ["note", "stopped"]
+    assert lines[16]["message"].startswith("4 events were left out")
 
 
 async def test_kubelet_shows_a_live_view_on_a_terminal(scratch):

@@ -76,6 +76,14 @@ def test_a_drivers_mistake_is_raised_at_once(kubelet):
         kubelet.serve(Twins(), wait=True)
     with pytest.raises(nodeplug.DriverError, match="pass an instance"):
         kubelet.serve(Foo)
+    with pytest.raises(nodeplug.ConfigError, match="no keyword hostroot"):
+        kubelet.serve(Foo(), hostroot="/")
+
+
+def test_a_timeout_says_that_the_kubelet_is_stopped(kubelet):
+    kubelet.stop()
+    with pytest.raises(WaitTimeout, match="the kubelet is stopped"):
+        kubelet.run_pod(timeout=0.01)
 
 
 def test_a_callback_cannot_deadlock_the_kubelets_thread(kubelet):
@@ -87,7 +95,7 @@ def test_a_callback_cannot_deadlock_the_kubelets_thread(kubelet):
 @pytest.mark.kubelet(timeout=60)
 def test_a_command_that_dies_in_mid_call(kubelet, pytestconfig):
     command = [sys.executable, "-c", SUICIDAL, "{plugin_directory}"]
-    plugin = kubelet.spawn(command, env={"PYTHONPATH": str(pytestconfig.rootpath)})
+    plugin = kubelet.spawn(command, env={"PYTHONPATH": pytestconfig.rootpath})
     with pytest.raises(PodError, match="Unavailable desc = error reading from server: EOF"):
         kubelet.run_pod({"a.example/dev": 1})
     assert plugin.wait() == 3
@@ -118,6 +126,10 @@ def test_a_failure_shows_the_events(kubelet):
     kubelet.restart()
     assert False
 
+@pytest.mark.kubelet("1.25")
+def test_a_marker_without_keywords(kubelet):
+    pass
+
 @pytest.mark.anyio
 async def test_under_anyio(async_kubelet):
     assert (await async_kubelet.run_pod()).phase == "Running"
@@ -147,5 +159,6 @@ def test_in_a_project_without_pytest_asyncio(tmp_path):
     ]
     argv = [sys.executable, "-m", "pytest", "-q", *plugins, "-k", "not trio"]
     output = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=100).stdout
-    assert "1 failed, 3 passed" in output
+    assert "1 failed, 3 passed, 1 error" in output
+    assert "takes only keywords" in output
     assert "stopped\nwiped: all drivers\nstarted" in output.partition("kubelet events")[2]

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from nodeplug import ConfigError
-from nodeplug.kubelet import Container, Kubelet, Pod, Request
+from nodeplug.kubelet import Claim, Container, Kubelet, Pod, Request, WaitTimeout
 from nodeplug.wire.errors import RpcError
 
 
@@ -11,7 +11,7 @@ from nodeplug.wire.errors import RpcError
     ("options", "cause"),
     [
         ({"kubernetes": "1.20"}, "not modelled"),
-        ({"kubernetes": 1.30}, "not modelled"),
+        ({"kubernetes": 1.30}, "not a string"),
         ({"kubernetes": "1.29", "dra": True}, "only its alpha"),
         ({"api_server": None, "dra": True}, "needs an API server"),
         ({"api_server": "cloud"}, "no API server 'cloud'"),
@@ -31,6 +31,7 @@ def test_bad_options(options, cause):
         (lambda: Container("c", {"a.b/c": 0.5}), "count"),
         (lambda: Container("c", ["a.b/c"]), "are a list"),
         (lambda: Container("c", claims=["name"]), "not a claim"),
+        (lambda: Container("c", claims=Claim({})), "pass a list"),
         (lambda: Pod("p", [Container("c"), Container("c")]), "same name"),
         (lambda: Pod("p", [Container("c", init=True)]), "no ordinary container"),
         (lambda: Request("d", devices="a"), "is a string"),
@@ -104,6 +105,9 @@ async def test_a_claim_carries_its_configuration_and_its_reservations(node):
     pod = await kubelet.run_pod(claims=[claim])
     assert await users() == [pod.uid]
     await kubelet.delete_pod(pod)
+    assert await users() == []
+    with pytest.raises(WaitTimeout, match=r"1 free a\.b/c"):
+        await kubelet.run_pod({"a.b/c": 1}, claims=[claim], timeout=0.01)
     assert await users() == []
     await kubelet.delete_claim(claim)
     with pytest.raises(ConfigError, match="has been deleted"):

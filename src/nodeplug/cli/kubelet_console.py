@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import os
 import re
+import sys
 import termios
 import threading
 import tty
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nodeplug.cli.kubelet_view import JsonLines, LiveView, TextLines, View
+from nodeplug.cli.line_writer import LineWriter
 from nodeplug.kubelet import Claim, Kubelet, Pod, Request
 from nodeplug.model.errors import ConfigError, NodeplugError
 
@@ -111,11 +113,12 @@ def _parse_demand(words: list[str]) -> tuple[dict[str, int], list[Request]]:
 async def run_console(kubelet: Kubelet, *, as_json: bool) -> None:
     """Commands run one after another. The end of input does not end the kubelet."""
     live = not as_json and os.isatty(_STDOUT) and _owns_terminal(_STDOUT)
-    view: View = JsonLines() if as_json else LiveView() if live else TextLines()
+    writer = LineWriter()
+    view: View = JsonLines(writer) if as_json else LiveView() if live else TextLines(writer)
     kubelet.subscribe(view.event)
     lines: asyncio.Queue[str] = asyncio.Queue()
     keys = _Keys(lines.put_nowait, view.typing)
-    async with kubelet, view.showing(kubelet):
+    async with writer, kubelet, view.showing(kubelet):
         with _reading(keys.feed, by_key=live):
             commands = Commands(kubelet, view)
             while (line := await _next_line(kubelet, lines)).strip() != "quit":
@@ -180,7 +183,9 @@ def _reading(feed: Callable[[bytes], None], *, by_key: bool) -> Iterator[None]:
         if terminal and by_key:
             stack.callback(_restore_terminal, termios.tcgetattr(_STDIN))
             tty.setcbreak(_STDIN)
-        if not terminal or _owns_terminal(_STDIN):  # a job in the background is stopped if it reads
+        # A job in the background is stopped if it reads. If stdin was closed at the start, its
+        # descriptor is now another file's.
+        if sys.__stdin__ and (not terminal or _owns_terminal(_STDIN)):
             threading.Thread(target=read, daemon=True).start()
         yield
 

@@ -13,6 +13,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from nodeplug.cli.line_writer import LineWriter
 from nodeplug.cli.pod_view import grid, pod_json, pod_rows
 from nodeplug.kubelet import Event, Kubelet, Pod
 from nodeplug.kubelet.claims import Object
@@ -50,18 +51,31 @@ class View:
 
 
 class TextLines(View):
+    def __init__(self, writer: LineWriter) -> None:
+        self._writer = writer
+        self._left_out = 0
+
     def note(self, text: str) -> None:
-        print(text, flush=True)
+        self._writer.write(text)
 
     def event(self, event: Event) -> None:
+        if self._writer.full:
+            self._left_out += 1
+            return
+        if self._left_out:
+            self.note(f"{self._left_out} events were left out, as the output was not being read")
+            self._left_out = 0
+        self._show(event)
+
+    def _show(self, event: Event) -> None:
         self.note(_stamped(event))
 
 
-class JsonLines(View):
+class JsonLines(TextLines):
     def note(self, text: str) -> None:
         self._print("note", message=text)
 
-    def event(self, event: Event) -> None:
+    def _show(self, event: Event) -> None:
         self._print(
             event.kind,
             plugin=event.plugin,
@@ -88,7 +102,7 @@ class JsonLines(View):
     def _print(self, kind: str, **fields: object) -> None:
         given = {name: value for name, value in fields.items() if value not in (None, "")}
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        print(json.dumps({"time": time, "kind": kind, **given}), flush=True)
+        self._writer.write(json.dumps({"time": time, "kind": kind, **given}))
 
 
 class LiveView(View):

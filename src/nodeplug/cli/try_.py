@@ -1,8 +1,10 @@
 """`nodeplug try`."""
 
+import contextlib
 import json
 import logging
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -81,10 +83,11 @@ def command(
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    target = load_target(**flags, usual=True)
-    trial = run_until_signal(
-        run_trial(target.driver, target.api, target.host_root, kubernetes, wanted, claim_config)
-    )
+    with contextlib.redirect_stdout(sys.stderr):  # what a driver prints must not spoil the JSON
+        target = load_target(**flags, usual=True)
+        trial = run_until_signal(
+            run_trial(target.driver, target.api, target.host_root, kubernetes, wanted, claim_config)
+        )
     if trial is None:
         raise click.Abort
     if as_json:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import re
 import shlex
@@ -58,6 +59,11 @@ class Harness(Kubelet):
             raise DriverError(f"{driver!r} is not a Driver", "pass an instance, as in serve(Foo())")
         if domain := settings.pop("domain", None):
             driver.name = domain
+        known = [field.name for field in dataclasses.fields(Settings)]
+        if unknown := sorted(settings.keys() - known):
+            raise ConfigError(
+                f"serve has no keyword {unknown[0]}", f"use wait, domain, {', '.join(known)}"
+            )
         settings = {
             "plugin_directory": self.plugin_directory,
             "kubelet_root": self.root,
@@ -79,14 +85,14 @@ class Harness(Kubelet):
         self,
         command: str | Sequence[str | os.PathLike[str]],
         *,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> SpawnedCommand:
         """Start a command, with KUBECONFIG and NODE_NAME set. No shell is involved.
 
         In its arguments and in `env`, {root}, {plugin_directory}, {cdi_directory}, {kubeconfig}
         and {node_name} stand for this kubelet's.
         """
-        words = shlex.split(command) if isinstance(command, str) else map(str, command)
+        words = shlex.split(command) if isinstance(command, str) else command
         if not (arguments := [self._fill(word) for word in words]):
             raise ConfigError("the command is empty", "name a program")
         added = {"KUBECONFIG": "{kubeconfig}", "NODE_NAME": "{node_name}", **(env or {})}
@@ -141,7 +147,7 @@ class Harness(Kubelet):
             await super()._before_first_admission()
 
     def _troubles(self) -> list[str]:
-        return [plugin.trouble for plugin in self._plugins if plugin.trouble]
+        return super()._troubles() + [plugin.trouble for plugin in self._plugins if plugin.trouble]
 
-    def _fill(self, text: str) -> str:
-        return _PLACEHOLDER.sub(lambda match: str(getattr(self, match[1])), text)
+    def _fill(self, text: str | os.PathLike[str]) -> str:
+        return _PLACEHOLDER.sub(lambda match: str(getattr(self, match[1])), str(text))

@@ -18,6 +18,7 @@ from nodeplug.plugin.snapshot import Offer
 _WAIT_SECONDS = 60  # longer than the SDK's default deadlines, whose messages say more than ours
 _CLAIM_SECONDS = 2  # the slices are there already, so this is only for the search
 _DISCOVERY_FAILED = "discovery is failing: "
+_NOTHING_FOUND = "has discovered no device"
 _FIX = ". Fix: "
 
 
@@ -69,7 +70,7 @@ async def run_trial(
 
 
 async def _wait_ready(kubelet: Harness, plugin: ServedDriver) -> None:
-    """The SDK waits out a failing `discover` or a kubelet without DRA. A person should not."""
+    """The SDK waits out a failing or empty `discover`, or a kubelet without DRA. People do not."""
 
     def settled() -> bool:
         reason = plugin.status.reason
@@ -80,10 +81,11 @@ async def _wait_ready(kubelet: Harness, plugin: ServedDriver) -> None:
             raise DriverError(cause, fix)
         if not kubelet.dra and any(e.kind == "socket" for e in kubelet.events):
             raise ConfigError(f"Kubernetes {kubelet.version} has no DRA", "choose 1.32 or newer")
-        return plugin.status.ready
+        return plugin.status.ready or _NOTHING_FOUND in reason
 
     await kubelet.wait_until(settled, f"{plugin.driver.name} to be ready")
-    await plugin.wait_ready()
+    if plugin.snapshot.resources:
+        await plugin.wait_ready()
 
 
 def _demand(offers: Mapping[str, Offer], wanted: Mapping[str, int]) -> dict[str, int]:

@@ -206,11 +206,15 @@ class Kubelet(Node):
         if any(c.sidecar for c in containers) and not self.version.has(versions.RUNS_SIDECARS):
             raise ConfigError(f"Kubernetes {self.version} has no sidecars", "choose 1.29 or newer")
         pod = Pod(name or _fresh_name("pod"), containers, numa)
-        for claim in pod.claims:
-            await self.reserve(claim, pod.name, pod.uid)
-        if schedule and pod.demand:
-            what = " and ".join(f"{count} free {name}" for name, count in pod.demand.items())
-            await self._wait_for_supply(lambda: self._fits(pod), what, timeout)
+        try:
+            for claim in pod.claims:
+                await self.reserve(claim, pod.name, pod.uid)
+            if schedule and pod.demand:
+                what = " and ".join(f"{count} free {name}" for name, count in pod.demand.items())
+                await self._wait_for_supply(lambda: self._fits(pod), what, timeout)
+        except BaseException:
+            await self._remove_pod(pod)  # which frees its reservations
+            raise
         self._pods[pod.uid] = pod
         self._journal.emit("pod", message=f"{pod.name} Pending")
         if self._process:

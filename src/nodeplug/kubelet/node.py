@@ -164,7 +164,7 @@ class Node:
 
     def _troubles(self) -> list[str]:
         """What a wait that times out should mention, beside what the kubelet saw."""
-        return []
+        return [] if self.running else ["the kubelet is stopped"]
 
     def _lose_power(self) -> None:
         self.boot_id = str(uuid.uuid4())

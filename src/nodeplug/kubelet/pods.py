@@ -31,6 +31,8 @@ class Container:
                 f"the resources are a {type(self.resources).__name__}",
                 'give counts by name, as in {"example.ai/foo": 1}; claims go in claims=[...]',
             )
+        if isinstance(self.claims, Claim):
+            raise ConfigError("claims is a single claim", "pass a list, as in claims=[claim]")
         for name, count in self.resources.items():
             if problem := resource_name_problem(name):
                 raise ConfigError(f"{name!r} is no extended resource: {problem}", "use domain/name")

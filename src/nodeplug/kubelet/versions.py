@@ -51,7 +51,11 @@ class Version:
     @classmethod
     def parse(cls, text: str) -> "Version":
         """Takes `1.34`, `v1.34` or `1.34.3`. The patch number makes no difference."""
-        match = re.fullmatch(r"v?1\.([0-9]{2})(\.[0-9]+)?", text) if isinstance(text, str) else None
+        if not isinstance(text, str):  # as a number, 1.30 is 1.3
+            raise ConfigError(
+                f"Kubernetes version {text!r} is not a string", f'quote it, as in "{DEFAULT}"'
+            )
+        match = re.fullmatch(r"v?1\.([0-9]{2})(\.[0-9]+)?", text)
         if not match or not OLDEST <= int(match[1]) <= NEWEST:
             raise ConfigError(
                 f"Kubernetes version {text!r} is not modelled",

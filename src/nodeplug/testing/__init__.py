@@ -89,5 +89,10 @@ def pytest_runtest_makereport(
 
 def _options(request: pytest.FixtureRequest) -> dict[str, Any]:
     """The marker nearest to the test wins."""
-    markers = reversed(list(request.node.iter_markers("kubelet")))
+    markers = list(request.node.iter_markers("kubelet"))[::-1]
+    if any(marker.args for marker in markers):
+        pytest.fail(
+            "the kubelet marker takes only keywords. Fix: write kubelet(kubernetes='1.25')",
+            pytrace=False,
+        )
     return {name: value for marker in markers for name, value in marker.kwargs.items()}
