@@ -214,3 +214,18 @@ def test_arbitrary_requests(method, suffix, query, body, media_type):
     server = Server()
     target = f"{server.claims}{suffix}?{'&'.join(map('='.join, query.items()))}"
     server.survives(method, target, body, f"application/{media_type}")
+
+
+def test_discovery_has_the_fields_that_generated_clients_require():
+    send = Server().send
+    build = {"buildDate", "compiler", "gitCommit", "gitTreeState", "goVersion", "platform"}
+    assert send("GET", "/version")[1].keys() == {"major", "minor", "gitVersion", *build}
+    assert send("GET", "/api")[1]["serverAddressByClientCIDRs"] == []
+    for path in ("/api/v1", "/apis/resource.k8s.io/v1"):
+        for resource in send("GET", path)[1]["resources"]:
+            assert resource.keys() >= {"name", "singularName", "namespaced", "kind", "verbs"}
+
+
+def test_the_list_of_pods_is_forbidden_which_kubectl_describe_node_tolerates():
+    status, reply = Server().send("GET", "/api/v1/pods?fieldSelector=spec.nodeName%3Da")
+    assert (status, reply["reason"]) == (403, "Forbidden")

@@ -37,6 +37,8 @@ class Call:
         if not (match := _PATH.fullmatch(path)):
             raise not_served()
         group, version, namespace, plural, name, status = match.groups("")
+        if path == "/api/v1/pods":  # `kubectl describe node` goes on after this, but not after 404
+            raise refusal(403, "pods is forbidden: the embedded API server has no pods")
         kind = next((k for k in release.kinds if (k.group, k.plural) == (group, plural)), None)
         if (
             kind is None

@@ -3,6 +3,8 @@
 from nodeplug.kubelet.apiserver.kinds import DRA_GROUP, Kind, Object, Release
 
 _VERBS = ["create", "delete", "deletecollection", "get", "list", "patch", "update", "watch"]
+# Clients that are generated from the OpenAPI document insist on these, even if they are empty.
+_BUILD_FIELDS = ["buildDate", "compiler", "gitCommit", "gitTreeState", "goVersion", "platform"]
 
 
 def documents(release: Release) -> dict[str, Object]:
@@ -14,8 +16,13 @@ def documents(release: Release) -> dict[str, Object]:
     ]
     index: Object = {}
     result: dict[str, Object] = {
-        "/version": {"major": "1", "minor": str(minor), "gitVersion": f"v1.{minor}.0+nodeplug"},
-        "/api": {"kind": "APIVersions", "versions": ["v1"]},
+        "/version": {
+            "major": "1",
+            "minor": str(minor),
+            "gitVersion": f"v1.{minor}.0+nodeplug",
+            **dict.fromkeys(_BUILD_FIELDS, ""),
+        },
+        "/api": {"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": []},
         "/apis": {"kind": "APIGroupList", "apiVersion": "v1", "groups": groups},
         "/openapi/v3": {"paths": index},
     }
@@ -39,7 +46,11 @@ def documents(release: Release) -> dict[str, Object]:
 def _resources(kind: Kind) -> list[Object]:
     common = {"kind": kind.name, "namespaced": kind.namespaced}
     main = {"name": kind.plural, "singularName": kind.name.lower(), "verbs": _VERBS}
-    status = {"name": f"{kind.plural}/status", "verbs": ["get", "patch", "update"]}
+    status = {
+        "name": f"{kind.plural}/status",
+        "singularName": "",
+        "verbs": ["get", "patch", "update"],
+    }
     return [common | main, common | status] if kind.has_status else [common | main]
 
 
