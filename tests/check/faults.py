@@ -159,12 +159,16 @@ async def check(scratch, plugin, fault, checks, limits=PATIENT, **options):
         remove_tree(directory)
 
 
-async def assert_found(scratch, case):
+def growing_limits(waits):
     """On a busy machine a short wait can end before the fault shows, so longer ones follow."""
-    for factor in (1, 4, 16) if case.waits else (1,):
-        short = {"start": 0.7, "idle": 0.05}
-        waits = {name: short.get(name, 0.2) * factor for name in case.waits.split()}
-        limits = dataclasses.replace(PATIENT, **waits)
+    short = {"start": 0.7, "idle": 0.05}
+    for factor in (1, 4, 16, 48) if waits else (1,):
+        scaled = {name: short.get(name, 0.2) * factor for name in waits.split()}
+        yield dataclasses.replace(PATIENT, **scaled)
+
+
+async def assert_found(scratch, case):
+    for limits in growing_limits(case.waits):
         report = await check(
             scratch, case.plugin, case.fault, [case.check], limits, kubernetes=case.kubernetes
         )

@@ -19,7 +19,7 @@ from nodeplug.model.errors import ConfigError
 from tests.check import broken
 
 # Without a namespace the checker runs only commands that name its directories.
-SHELL = ["--isolate", "none", "--", "sh", "-c"]
+SHELL = ["--timeout", "60", "--isolate", "none", "--", "sh", "-c"]
 
 
 def nodeplug_check(*arguments):
@@ -87,7 +87,7 @@ def test_nothing_outlives_the_checker(tmp_path, victim):
     daemon = "sleep 600" if victim == "worker killed" else "setsid sleep 600"
     script = f"""trap "" TERM; ({daemon} & echo $! >daemon)
         echo $$ $PPID "$0" >tmp; mv tmp ids; sleep 600"""
-    command = [Path(sys.executable).with_name("nodeplug"), "check", "--timeout", "60", *SHELL]
+    command = [Path(sys.executable).with_name("nodeplug"), "check", *SHELL]
     with subprocess.Popen([*command, script, "{root}"], cwd=tmp_path) as checker:
         wait_for((tmp_path / "ids").exists)
         program, worker, root = (tmp_path / "ids").read_text().split()
@@ -96,6 +96,15 @@ def test_nothing_outlives_the_checker(tmp_path, victim):
     assert checker.returncode != 0
     pids = [program, worker, (tmp_path / "daemon").read_text().strip()]
     wait_for(lambda: not any(map(alive, pids)) and not Path(root).parent.exists())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="adopts orphans")
+def test_a_daemon_ends_with_its_instance_as_in_a_container(tmp_path):
+    script = f"""exec 9>{tmp_path}/lock; flock -n 9 || exit 1
+        (setsid sleep 600 &); exec "$@" """
+    command = ["sh", "-c", script, "sh", *broken.command("device_plugin")]
+    report = run(command, only=["restart.after-crash"], timeout=30, isolate="none")
+    assert report["restart.after-crash"].status == "pass"
 
 
 def test_without_namespaces_it_says_how_to_go_on(monkeypatch):

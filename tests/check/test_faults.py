@@ -1,5 +1,6 @@
 """The DRA driver's faults take longer, and are in tests/e2e/test_check.py."""
 
+import asyncio
 import contextlib
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from nodeplug.check.options import Options
 from nodeplug.check.site import Site
 from nodeplug.check.verdicts import Broken
 from tests.check import broken
-from tests.check.faults import CASES, DEVICE, DRA, PATIENT, assert_found, check
+from tests.check.faults import CASES, DEVICE, DRA, PATIENT, assert_found, check, growing_limits
 
 EVERY_CHECK = [check.id for check in CHECKS]
 
@@ -35,9 +36,10 @@ async def test_without_a_fault_every_check_passes(scratch):
 
 async def test_a_crash_in_one_check_does_not_spoil_the_next(scratch):
     checks = ["device-plugin.unknown-id", "device-plugin.host-paths"]
-    report = await check(
-        scratch, DEVICE, "crashes-on-unknown-id", checks, replace(PATIENT, idle=0.4)
-    )
+    for limits in growing_limits("idle"):
+        report = await check(scratch, DEVICE, "crashes-on-unknown-id", checks, limits)
+        if report.checks[0].status == "fail":  # the crash was seen in time
+            break
     assert [result.status for result in report.checks] == ["fail", "pass"]
     assert "panic: no device" in report.checks[0].output
 
@@ -49,6 +51,22 @@ async def test_an_exit_between_checks_is_not_hidden_by_a_restart(scratch):
         await bench.program.kill()
         with pytest.raises(Broken, match="by itself"):
             await bench.ready()
+
+
+async def test_a_crash_loop_is_not_taken_for_an_answer_to_the_kubelet(scratch):
+    fuse = scratch / "fuse"
+    script = f"until rm {fuse}; do sleep 0.02; done; exit 3"
+    options = Options(("sh", "-c", script), replace(PATIENT, idle=30), ())
+    async with contextlib.aclosing(Bench(options, Site(scratch))) as bench:
+        await bench.open()
+        first = bench.program
+        fuse.touch()
+        assert await bench.until(lambda: not first.running, 30)
+        recovery = asyncio.create_task(bench.recover(0, "a kubelet restart"))
+        assert await bench.until(lambda: bench.program is not first, 30)
+        fuse.touch()
+        with pytest.raises(Broken, match="exited with status 3 by itself"):
+            await recovery
 
 
 async def test_a_check_is_skipped_when_what_it_builds_on_has_failed(scratch):

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from nodeplug.check import processes
 from nodeplug.check.options import Options
 from nodeplug.check.program import Program
 from nodeplug.check.record import Record, listening
@@ -46,7 +47,8 @@ class Bench:
     record: Record
     program: Program
 
-    def __init__(self, options: Options, site: Site) -> None:
+    def __init__(self, options: Options, site: Site, *, owns_process: bool = False) -> None:
+        """If it `owns_process`, every descendant of this process is taken for the program's."""
         self.options = options
         self.limits = options.limits
         self.site = site
@@ -57,6 +59,8 @@ class Bench:
         self.spoiled = False  # the next check needs a clean node
         self.hung = False  # a call went unanswered, so tidying up would only wait again
         self.tidying = contextlib.AsyncExitStack()  # runs after each check
+        self._owns_process = owns_process
+        self._stays_up = False  # it has been seen to, when left alone
         self._node = contextlib.AsyncExitStack()
         self._pod_uid = str(uuid.uuid4())
         self._findings: dict[object, Any] = {}
@@ -64,6 +68,7 @@ class Bench:
     async def open(self) -> None:
         """Start a new kubelet on a clean node, and the program."""
         await self.aclose()
+        await self._end_daemons()
         self.site.clear()
         kubelet = Kubelet(self.site.root, kubernetes=self.options.kubernetes)
         self.kubelet = await self._node.enter_async_context(kubelet)
@@ -74,6 +79,12 @@ class Bench:
 
     async def aclose(self) -> None:
         await self._node.aclose()
+
+    async def _end_daemons(self) -> None:
+        """They leave the program's process group, but would end with its container."""
+        if self._owns_process:
+            processes.kill_family(me := os.getpid())
+            await self.until(lambda: processes.family(me) <= {me}, self.limits.call)
 
     async def launch(self, *, new_pod: bool = False) -> None:
         """Start an instance, which becomes `program`."""
@@ -197,12 +208,25 @@ class Bench:
                 await self.kubelet.advance(DIAL_SECONDS)
         if self.program.running:
             raise Problem(f"{self.limits.recover:g} s after {event}, {self.describe_absence(mark)}")
-        exited = self.program
+        exited, lifetime = self.program, self.program.age
         await self.relaunch(f"it {exited.fate} after {event}")
+        await self._rule_out_crash_loop(lifetime)
         raise Minor(
             f"the program {exited.fate} after {event}. It works once restarted, but the kubelet "
             "delays repeated restarts by up to five minutes"
         )
+
+    async def _rule_out_crash_loop(self, lifetime: float) -> None:
+        """An early exit may only have coincided with a disturbance, so outwait it without one."""
+        if self._stays_up or lifetime > self.limits.call:
+            return
+        seconds = lifetime * 1.25 + self.limits.idle - self.program.age
+        if await self.until(lambda: not self.program.running, seconds):
+            raise Broken(
+                f"the program {self.program.fate} by itself, {self.program.age:.1f} s after "
+                "it started"
+            )
+        self._stays_up = True
 
     async def stop(self, program: Program) -> bool:
         """End an instance as the kubelet would. Says whether SIGTERM was enough."""
@@ -214,6 +238,7 @@ class Bench:
     async def relaunch(self, event: str) -> None:
         """Kill what is left of the program and start it again, as its container would be."""
         await self.program.kill()
+        await self._end_daemons()
         await self.until(lambda: not self._connected(), self.limits.idle)
         mark = self.record.mark
         await self.launch()

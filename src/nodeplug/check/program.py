@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import time
 from collections.abc import Mapping, Sequence
 
 from nodeplug.check import processes
@@ -22,6 +23,7 @@ class Program:
         self._process = process
         self._pipe: int | None = pipe
         self._output = bytearray()
+        self._started = time.monotonic()
         os.set_blocking(pipe, False)
         asyncio.get_running_loop().add_reader(pipe, self._read)
 
@@ -51,6 +53,10 @@ class Program:
     @property
     def running(self) -> bool:
         return self._process.returncode is None
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._started
 
     @property
     def gone(self) -> bool:

@@ -17,8 +17,14 @@ from nodeplug.model.errors import NodeplugError
 _API_NAMES = {"device-plugin": "the device plugin API", "dra": "DRA"}
 
 
-async def run_checks(options: Options, site: Site, progress: Callable[[Progress], None]) -> Report:
-    bench = Bench(options, site)
+async def run_checks(
+    options: Options,
+    site: Site,
+    progress: Callable[[Progress], None],
+    *,
+    owns_process: bool = False,
+) -> Report:
+    bench = Bench(options, site, owns_process=owns_process)
     run = _Run(bench, progress)
     try:
         await bench.open()

@@ -48,7 +48,7 @@ async def _run(job: Job, site: Site) -> Outcome:
     from nodeplug.check.runner import run_checks  # imports grpc, which may start threads
 
     loop = asyncio.get_running_loop()
-    task = asyncio.create_task(run_checks(job.options, site, _send))
+    task = asyncio.create_task(run_checks(job.options, site, _send, owns_process=True))
 
     def abandon() -> None:
         loop.remove_reader(sys.stdin)
