@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import textwrap
 import tracemalloc
 
 import pytest
@@ -59,6 +60,22 @@ def test_every_form_gives_the_cause_once_and_its_consequence_as_such(form):
     assert report.findings[0].evidence[2] == f"About {SOCKET}."
     assert "consequence of dra-gate-off" in report.findings[1].title
     assert report.skipped == []
+
+
+@pytest.mark.parametrize("width", range(35, 80, 6))
+def test_a_message_is_found_in_a_wrapped_and_quoted_mail(width):
+    lines = textwrap.wrap(GATE, width, break_long_words=False)
+    report = read("".join(f"> {line}\r\n" for line in lines))
+    assert summary(report) == [("dra-gate-off", "error")]
+    assert report.subject == f"log: {len(lines)} lines"
+
+
+def test_neighbouring_lines_lend_each_other_no_context():
+    assert summary(read("watching plugins_registry\nconnect: connection refused\n")) == []
+
+
+def test_what_came_before_a_read_error_is_kept():
+    assert summary(read(gzip.compress(f"{GATE}\n".encode())[:-4])) == [("dra-gate-off", "error")]
 
 
 def test_lines_are_numbered():

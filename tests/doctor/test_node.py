@@ -259,6 +259,18 @@ def test_the_runtimes_settings_are_held_against_the_specs(node, settings, mounts
     assert ids(node.collect()) == expected
 
 
+def test_containerds_oldest_format_is_read(node):
+    node.write(CONTAINERD, "[plugins.cri]\nenable_cdi = true")
+    assert node.collect().runtime.cdi_enabled is True
+
+
+def test_the_reason_for_a_rejected_spec_is_not_taken_for_a_secret(node):
+    device = {"name": "a", "containerEdits": {"env": ["s3cret"]}}
+    node.write("/etc/cdi/a.json", {"cdiVersion": "0.5.0", "kind": "a.io/b", "devices": [device]})
+    (error,) = node.collect().cdi[0].errors.values()
+    assert error.endswith("must be NAME=value")
+
+
 def test_the_running_runtime_beats_its_file(node):
     node.kubelet("--container-runtime-endpoint=unix:///r.sock")
     node.process(8, "containerd", "--config", "/c.toml")

@@ -176,7 +176,7 @@ def _faults(spec: Spec, highest: str) -> Iterator[str]:
 def _edit_faults(edits: ContainerEdits) -> Iterator[str]:
     for entry in (*edits.env, *(entry for hook in edits.hooks for entry in hook.env)):
         if entry.find("=") < 1:
-            yield "invalid environment variable, which must be KEY=value"
+            yield "invalid environment variable, which must be NAME=value"
     for node in edits.device_nodes:
         if not node.path:
             yield "invalid (empty) device path"

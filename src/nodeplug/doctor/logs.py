@@ -22,11 +22,14 @@ _WINDOW = 4096  # a longer line is read in pieces of this size,
 _OVERLAP = 1024  # which overlap by more than any one message
 _SUBJECTS = 50  # kept apart for each diagnosis; any more are counted together
 _QUOTE = 320
+_READ_ERRORS = (OSError, EOFError, zlib.error)
 
 _PHRASES = {known.id: known.phrases for known in KNOWN}
 _COLOUR = re.compile(r"(?:\x1b|\\u001[bB])\[[0-9;]{0,20}[mK]")
 _ESCAPED = re.compile(r'\\{1,16}(["/])')
 _BREAK = re.compile(r"\r|\\{1,16}n")  # a whole log may sit in one JSON string
+_CONTINUATION = re.compile(r"[\s>|]{0,40}(?=(\w{1,40}))")
+_WORDS = {word for known in KNOWN for word in re.findall(r"\w+", " ".join(known.phrases))}
 
 
 @dataclass
@@ -69,12 +72,12 @@ def read_log(stream: io.BufferedIOBase, name: str) -> Report:
     tally, skipped = _Tally(), []
     readable = unreadable = 0
     try:
-        for number, piece in _pieces(_blocks(stream)):
+        for number, piece in _unwrapped(_pieces(_blocks(stream))):
             tally.lines = number
             tally.add(piece)
             readable += len(piece)
             unreadable += piece.count("\0") + piece.count("\ufffd")
-    except (OSError, EOFError, zlib.error) as error:
+    except _READ_ERRORS as error:
         reason = f"Reading stopped after line {tally.lines}: {error}."
         skipped.append(Skip("log", clean(reason)))
     if unreadable * 10 > readable:
@@ -126,6 +129,32 @@ def _pieces(blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
                 number += 1
     if pending:
         yield number, pending
+
+
+def _unwrapped(pieces: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Mend known phrases that a mail program or an editor has broken between two words."""
+    held = None
+    try:
+        for number, piece in pieces:
+            if held and number > held[0] and (joined := _joined(held[1], piece)):
+                piece = joined
+            elif held:
+                yield held
+            held = number, piece
+    except _READ_ERRORS:
+        yield from filter(None, [held])
+        raise
+    yield from filter(None, [held])
+
+
+def _joined(first: str, second: str) -> str:
+    """The two lines as one if a phrase spans them, else nothing."""
+    start = _CONTINUATION.match(second)
+    if not start or start[1] not in _WORDS or len(first) > _WINDOW:
+        return ""
+    joined = f"{first.rstrip()} {second[start.end() :]}"
+    phrases = (phrase for known in KNOWN for phrase in known.phrases if phrase in joined)
+    return joined if any(p not in first and p not in second for p in phrases) else ""
 
 
 def _quote(diagnosis: Diagnosis, message: str) -> str:

@@ -112,6 +112,7 @@ def _from_files(host: Host, files: list[str]) -> Runtime:
 def _tables(config: dict[str, Any]) -> list[dict[str, Any]]:
     """The tables in which containerd 1, containerd 2 and CRI-O look for CDI settings."""
     places = (
+        ("plugins", "cri"),  # in a file without `version`
         ("plugins", "io.containerd.grpc.v1.cri"),
         ("plugins", "io.containerd.cri.v1.runtime"),
         ("crio", "runtime"),
