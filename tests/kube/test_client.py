@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import os
+import select
 from urllib.parse import urlsplit
 
 import pytest
@@ -172,6 +174,23 @@ async def test_an_exec_plugin_runs_again_when_its_token_is_refused_or_expired(ap
     ) as client:
         with pytest.raises(ApiError, match="sh exited with 1: log in"):
             await use(client)
+
+
+async def test_an_abandoned_exec_plugin_ends_with_its_children(api, tmp_path):
+    os.mkfifo(fifo := tmp_path / "held")
+    plugin = {
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "command": "sh",
+        "args": ["-c", f"sleep 60 >{fifo} & wait"],
+    }
+    async with as_user(tmp_path, exec=plugin) as client:
+        request = asyncio.create_task(use(client))
+        with await asyncio.to_thread(fifo.open) as held:
+            for _ in range(20):  # asyncio finishes starting the process a few turns later
+                await asyncio.sleep(0)
+            request.cancel()
+            await asyncio.wait([request])
+            assert select.select([held], [], [], 30)[0], "the child still holds the pipe"
 
 
 async def test_kubeconfig_lists_are_merged_and_beat_the_service_account(api, tmp_path, monkeypatch):

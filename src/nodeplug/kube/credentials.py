@@ -9,6 +9,7 @@ import base64
 import contextlib
 import json
 import os
+import signal
 import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -169,15 +170,16 @@ class _ExecPlugin:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
+                start_new_session=True,
             )
         except OSError as error:
             hint = plugin.installHint or ""
             raise CredentialError(f"cannot run the exec plugin: {error} {hint}".strip()) from None
         try:
             output, complaint = await process.communicate()
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
+        except asyncio.CancelledError:
+            await _abandon(process)
+            raise
         if process.returncode:
             text = complaint.decode(errors="replace").strip()[-300:]
             raise CredentialError(f"{plugin.command} exited with {process.returncode}: {text}")
@@ -185,3 +187,11 @@ class _ExecPlugin:
             return msgspec.json.decode(output, type=_ExecCredential).status
         except (msgspec.MsgspecError, ValueError) as error:
             raise CredentialError(f"{plugin.command} printed no token: {error}") from None
+
+
+async def _abandon(process: asyncio.subprocess.Process) -> None:
+    """End a command with its children, which hold its pipes, and let the loop close those."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(process.communicate(), 1)
