@@ -15,6 +15,7 @@ from nodeplug.host.clock import SkippingClock
 from nodeplug.host.files import ensure_writable, remove
 from nodeplug.kubelet import apiserver, versions
 from nodeplug.kubelet.apiserver import ApiError, ApiServer, Change
+from nodeplug.kubelet.apiserver.identity import reusable_identity
 from nodeplug.kubelet.context import Context, Tasks
 from nodeplug.kubelet.events import Journal
 from nodeplug.kubelet.pods import Pod
@@ -24,6 +25,7 @@ from nodeplug.model.errors import ConfigError
 from nodeplug.model.names import is_dns_subdomain
 from nodeplug.wire import sockets
 
+_IDENTITY_FILE = "api-server-identity.json"
 _FIRST_ADMISSION_SECONDS = 1  # after a start: all the time that a plugin has to come back
 _SETTLING_TURNS = 20  # of the event loop: enough for a timer to wake a task, and that one another
 
@@ -214,9 +216,14 @@ class Node:
         real = self._api_kind == "real"
         make = apiserver.RealApiServer if real else apiserver.EmbeddedApiServer
         directory = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="np-api")))
-        api = self._api = make(directory, minor=self.version.minor)
+        # With the last run's port and credentials, a driver that has outlived that run works on.
+        saved = self.root / _IDENTITY_FILE
+        known = reusable_identity(saved)
+        api = self._api = make(directory, minor=self.version.minor, identity=known)
         self._cleanup.push_async_callback(api.stop)
         await api.start()
+        if not known:
+            api.identity.save(saved)
         await api.create("Node", {"metadata": {"name": self.node_name}})
         api.write_kubeconfig(self.kubeconfig)
         self._cleanup.callback(remove, self.kubeconfig)

@@ -8,13 +8,13 @@ import json
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from nodeplug.host.files import write_atomically
-from nodeplug.kubelet.apiserver.certificates import Certificates, make_certificates
+from nodeplug.kubelet.apiserver.certificates import make_certificates
 from nodeplug.kubelet.apiserver.http import HOST
+from nodeplug.kubelet.apiserver.identity import Identity
 from nodeplug.kubelet.apiserver.kinds import KINDS, Kind, Object, Release
 from nodeplug.kubelet.apiserver.refusals import not_served, refusal
 
@@ -43,9 +43,11 @@ class ApiServer(ABC):
         minor: int = 34,
         dra: bool = True,
         gates: Mapping[str, bool] | None = None,
+        identity: Identity | None = None,
     ) -> None:
-        self.port = 0
-        self.token = secrets.token_hex(24)
+        self.port = identity.port if identity else 0
+        self.token = identity.token if identity else secrets.token_hex(24)
+        self._certificates = identity.certificates if identity else make_certificates(self.host)
         self.running = False
         self._directory = directory.absolute()
         self._dra = dra
@@ -56,6 +58,10 @@ class ApiServer(ABC):
     @property
     def url(self) -> str:
         return f"https://{self.host}:{self.port}"
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.port, self.token, self._certificates)
 
     @property
     def ca_pem(self) -> str:
@@ -161,10 +167,6 @@ class ApiServer(ABC):
 
     @abstractmethod
     async def _stop(self) -> None: ...
-
-    @cached_property
-    def _certificates(self) -> Certificates:
-        return make_certificates(self.host)
 
     def _write_key_pair(self) -> tuple[Path, Path]:
         pair = {"tls.crt": self._certificates.server, "tls.key": self._certificates.server_key}

@@ -10,6 +10,7 @@ import msgspec
 
 from nodeplug.kubelet.apiserver.base import ApiServer, Change, Objects, namespace_of
 from nodeplug.kubelet.apiserver.http import HttpServer
+from nodeplug.kubelet.apiserver.identity import Identity
 from nodeplug.kubelet.apiserver.kinds import Kind, Object
 from nodeplug.kubelet.apiserver.refusals import not_served
 from nodeplug.kubelet.apiserver.registry import Registry
@@ -32,8 +33,9 @@ class EmbeddedApiServer(ApiServer):
         minor: int = 34,
         dra: bool = True,
         gates: Mapping[str, bool] | None = None,
+        identity: Identity | None = None,
     ) -> None:
-        super().__init__(directory, minor=minor, dra=dra, gates=gates)
+        super().__init__(directory, minor=minor, dra=dra, gates=gates, identity=identity)
         self._store = Store(self._on_write)
         self._registry = Registry(self._store, self._release)
         self._watches = Watches(self._store)
