@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.e2e.cluster.cleanup import clean
+from tests.e2e.cluster.cleanup import clean, reset_kubelet
 
 
 @pytest.mark.cluster("1.21", "1.34")
@@ -24,3 +24,14 @@ def test_clean_up_undoes_what_a_test_leaves(cluster):
     assert cluster.list("Pod") == []
     assert cluster.get("ServiceAccount", "someone") is None
     assert cluster.run_pod("echo again") == "again\n"
+
+
+@pytest.mark.cluster("1.33")
+def test_a_reset_kubelet_forgets_resources(cluster):
+    plugin = cluster.serve("--device", "{name: zero, groups: [{paths: [{path: /dev/zero}]}]}")
+    cluster.wait_allocatable("devic.es/zero", 1)
+    plugin.stop(signal.SIGKILL)
+
+    reset_kubelet(cluster)
+
+    assert "devic.es/zero" not in cluster.get("Node", cluster.node)["status"]["capacity"]

@@ -100,6 +100,10 @@ def reset_kubelet(cluster):
     cluster.kubelet.stop(signal.SIGKILL)
     (cluster.kubelet_root / DRA_CHECKPOINT).unlink(missing_ok=True)
     (cluster.plugin_directory / DEVICE_CHECKPOINT).unlink(missing_ok=True)
+    # Without its checkpoint the kubelet would take what the Node still lists for someone else's.
+    forgotten = dict.fromkeys(cluster.extended_resources())
+    status = {"capacity": forgotten, "allocatable": forgotten}
+    cluster.patch("Node", cluster.node, {"status": status}, "status")
     cluster.kubelet.start()
     wait_for(lambda: not any(cluster.extended_resources().values()), "an empty node")
     cluster.wait_schedulable()
