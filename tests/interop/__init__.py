@@ -25,5 +25,6 @@ _SOURCE = Path(__file__).parent
 def build(name):
     """The path of a plugin's binary. A first build takes minutes; Go's cache makes others quick."""
     binary = _SOURCE / "build" / name
-    subprocess.run(["go", "build", "-o", binary, f"./{name}"], cwd=_SOURCE, check=True)
+    command = ["go", "build", "-buildvcs=false", "-o", binary, f"./{name}"]
+    subprocess.run(command, cwd=_SOURCE, check=True)
     return binary
