@@ -50,6 +50,10 @@ def test_the_keywords_of_serve_are_the_flags_of_the_command():
             "nodeplug.plugin.device.plugin",
             {"rich", "lightkube", "prometheus_client", "cryptography"},
         ),
+        (
+            "import nodeplug.cli.serve, nodeplug.agent, nodeplug.plugin.dra.plugin",
+            {"rich", "lightkube", "httpx2", "prometheus_client", "cryptography"},
+        ),
     ],
 )
 def test_only_what_is_used_is_imported(program, unwanted):

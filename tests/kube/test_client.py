@@ -147,6 +147,26 @@ async def test_a_rotated_service_account_token_is_used_at_once(api, tmp_path, mo
         assert (await use(client)).items == []
 
 
+@pytest.mark.parametrize("missing", ["token", "ca.crt", "KUBERNETES_SERVICE_PORT"])
+def test_an_incomplete_service_account_is_one_clear_error(api, tmp_path, monkeypatch, missing):
+    api.write_service_account(tmp_path / "account")
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path / "account")
+    for name, value in api.in_cluster_environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv(missing, raising=False)
+    (tmp_path / "account" / missing).unlink(missing_ok=True)
+    with pytest.raises(ConfigError, match=f"the pod's service account: .*{missing}.*Fix: "):
+        Client.load()
+
+
+def test_a_pod_finds_an_api_server_on_ipv6(api, tmp_path, monkeypatch):
+    api.write_service_account(tmp_path / "account")
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path / "account")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "2001:db8::1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "443")
+    assert credentials.load_connection(None).server == "https://[2001:db8::1]:443"
+
+
 async def test_an_exec_plugin_runs_again_when_its_token_is_refused_or_expired(api, tmp_path):
     statuses = [
         {"token": "revoked"},

@@ -11,7 +11,6 @@ from nodeplug.check import isolation
 from nodeplug.host import layout
 
 PLACEHOLDERS = ("root", "plugin_directory", "cdi_directory", "kubeconfig", "node_name", "pod_uid")
-_SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -53,7 +52,7 @@ class Site:
         mounts = {
             layout.KUBELET_ROOT: self.root,
             **dict(zip(layout.CDI_DIRECTORIES, self.cdi_directories, strict=True)),
-            _SERVICE_ACCOUNT: self.service_account,
+            layout.SERVICE_ACCOUNT: self.service_account,
         }
         if _BOOT_ID.exists():
             mounts[_BOOT_ID] = self._boot_id

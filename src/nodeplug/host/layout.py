@@ -5,6 +5,7 @@ from pathlib import Path
 KUBELET_ROOT = Path("/var/lib/kubelet")
 CDI_DIRECTORY = Path("/var/run/cdi")
 CDI_DIRECTORIES = (Path("/etc/cdi"), CDI_DIRECTORY)  # the later one wins
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")  # in a pod
 
 # Under the kubelet's root.
 REGISTRY = "plugins_registry"

@@ -13,8 +13,9 @@ from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
 import httpcore2 as httpcore
 import msgspec
 
+from nodeplug.kube.connection import Connection, CredentialError
 from nodeplug.kube.conversion import GROUP, Object, from_v1, to_v1
-from nodeplug.kube.credentials import Connection, CredentialError, load_connection
+from nodeplug.kube.credentials import load_connection
 from nodeplug.kube.errors import ApiError
 from nodeplug.model.errors import ConfigError
 
