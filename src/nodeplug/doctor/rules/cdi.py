@@ -22,10 +22,15 @@ def _holder(facts: Facts, holding: Holding) -> str:
     return f"pod {next(names, holding.pod_uid)}"
 
 
+def _containerd(facts: Facts) -> tuple[int, ...] | None:
+    version = facts.node.runtime_version if facts.node else ""
+    return parse_version(version) if version.startswith("containerd:") else None
+
+
 def _why_off(facts: Facts) -> str:
     """Empty if CDI is on, or may be."""
     runtime, version = facts.runtime, facts.node.runtime_version if facts.node else ""
-    number = parse_version(version) if version.startswith("containerd:") else None
+    number = _containerd(facts)
     if number and number < (1, 7, 0):
         return f"The runtime is {version}, which has no CDI."
     if runtime and runtime.cdi_enabled is False:
@@ -33,6 +38,16 @@ def _why_off(facts: Facts) -> str:
     if runtime and runtime.cdi_enabled is None and number and number < (2, 0, 0):
         return f"{runtime.source} does not set enable_cdi, which is off by default in {version}."
     return ""
+
+
+def _how_to_turn_on(facts: Facts) -> str:
+    file = facts.runtime.config_file if facts.runtime else "containerd's configuration"
+    number = _containerd(facts)
+    if number and number < (1, 7, 0):
+        return "Upgrade to containerd 2, where CDI is on by default"
+    if number and number >= (2, 0, 0):  # the table's name depends on the file's version
+        return f"Remove `enable_cdi = false` from {file} or a file that it imports"
+    return f'Set `enable_cdi = true` under [plugins."io.containerd.grpc.v1.cri"] in {file}'
 
 
 @rule("error", "CDI is off in the runtime, so pods start without their devices.")
@@ -52,13 +67,11 @@ def cdi_off(facts: Facts) -> Problems:
         evidence.append(f"Without their devices: {some(pods)}.")
     if specs:
         evidence.append(f"There are CDI specs in {some(specs)}.")
-    file = facts.runtime.config_file if facts.runtime else "containerd's configuration"
     yield Problem(
         "CDI is off in the container runtime, so pods start without their devices",
         evidence,
-        f'Set `enable_cdi = true` under [plugins."io.containerd.grpc.v1.cri"] in {file}, restart '
-        "containerd, and re-create those pods. CDI needs containerd 1.7.2, and is on by default "
-        "from 2.0.",
+        f"{_how_to_turn_on(facts)}, restart containerd, and re-create those pods. CDI needs "
+        "containerd 1.7.2 or newer.",
         "error" if users else "warning",
     )
 
