@@ -2,8 +2,12 @@
 
 import asyncio
 import json
+import os
+import select
 import ssl
 import stat
+import subprocess
+import sys
 
 import pytest
 
@@ -153,3 +157,20 @@ async def test_a_program_that_exits_has_its_log_quoted(tmp_path, monkeypatch):
     monkeypatch.setenv("KUBEBUILDER_ASSETS", str(tmp_path))
     with pytest.raises(ServeError, match=r"exited with status 3.*unknown flag"):
         await RealApiServer(tmp_path / "api").start()
+
+
+def test_a_program_ends_when_its_parent_is_killed(tmp_path):
+    os.mkfifo(fifo := tmp_path / "held")
+    parent = f"""
+import pathlib
+from nodeplug.kubelet.apiserver.programs import Program
+program = Program("sh", pathlib.Path({str(tmp_path)!r}))
+program.start("-c", "exec sleep 60 >held")
+print("started", flush=True)
+input()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", parent], **pipes) as process, fifo.open() as held:
+        assert process.stdout.readline() == b"started\n"
+        process.kill()
+        assert select.select([held], [], [], 30)[0], "the program still holds the pipe"

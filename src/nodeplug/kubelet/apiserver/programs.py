@@ -14,6 +14,8 @@ _FIX = (
     "put etcd and kube-apiserver on PATH, or name their directory in KUBEBUILDER_ASSETS, "
     "or use the embedded API server"
 )
+# Its input closes when this process ends, even by SIGKILL.
+_GUARD = 'read line; kill -KILL "$0"'
 
 
 class Program:
@@ -25,6 +27,7 @@ class Program:
         self._directory = directory
         self._log = directory / f"{name}.log"
         self._process: subprocess.Popen[bytes] | None = None
+        self._guard: subprocess.Popen[bytes] | None = None
 
     async def kubernetes_minor(self) -> int:
         try:
@@ -51,11 +54,18 @@ class Program:
                     stdout=log,
                     stderr=log,
                 )
+            self._guard = subprocess.Popen(
+                ["/bin/sh", "-c", _GUARD, str(self._process.pid)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
         except OSError as error:
             raise ConfigError(f"cannot run {self._path}: {error.strerror}", _FIX) from None
 
     def check_alive(self) -> None:
         if self._process and (status := self._process.poll()) is not None:
+            self.kill()  # the guard, whose process ID may now become another's
             raise self.failure(f"exited with status {status}")
 
     def failure(self, what: str) -> ServeError:
@@ -64,7 +74,7 @@ class Program:
 
     def kill(self) -> None:
         """There is nothing to save, and a graceful exit would wait for every watch."""
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-            self._process = None
+        for process in filter(None, (self._guard, self._process)):
+            with process:
+                process.kill()
+        self._guard = self._process = None
