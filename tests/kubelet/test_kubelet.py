@@ -88,6 +88,16 @@ async def test_the_private_directory_goes_and_a_background_error_is_not_lost():
     assert not kubelet.root.exists()
 
 
+async def test_a_pods_name_is_taken_until_it_is_deleted(node):
+    kubelet = node.kubelet
+    pod = await kubelet.run_pod(name="app")
+    with pytest.raises(ConfigError, match="pod app exists already"):
+        await kubelet.run_pod(name="app")
+    assert kubelet.pods == [pod]
+    await kubelet.delete_pod(pod)
+    assert (await kubelet.run_pod(name="app")).uid != pod.uid
+
+
 async def test_a_claim_carries_its_configuration_and_its_reservations(node):
     kubelet = node.kubelet
     await node.serving_driver()

@@ -178,7 +178,7 @@ class Kubelet(Node):
         )
 
     async def delete_claim(self, claim: Claim) -> None:
-        """Free its devices for other claims."""
+        """Free its devices for other claims: at once, as if its finalizer had been removed."""
         await self.api.delete("ResourceClaim", claim.name, claim.namespace)
 
     async def reserve(self, claim: Claim, pod_name: str, pod_uid: str) -> None:
@@ -212,6 +212,10 @@ class Kubelet(Node):
             if schedule and pod.demand:
                 what = " and ".join(f"{count} free {name}" for name, count in pod.demand.items())
                 await self._wait_for_supply(lambda: self._fits(pod), what, timeout)
+            if any(other.name == pod.name for other in self._pods.values()):
+                raise ConfigError(
+                    f"pod {pod.name} exists already", "delete it, or use another name"
+                )
         except BaseException:
             await self._remove_pod(pod)  # which frees its reservations
             raise
