@@ -46,6 +46,7 @@ class Job:
     api: str = "device-plugin"
     devices: int = 8
     resources: int = 1
+    in_pod: bool = False  # with a service account, instead of a kubeconfig
 
 
 class Contender:
@@ -61,11 +62,17 @@ class Contender:
         kubelet.api.subscribe(self._note)
         environment = {
             "PATH": os.environ["PATH"],
-            "KUBECONFIG": str(kubelet.kubeconfig),
             "NODE_NAME": kubelet.node_name,
             "JOB": json.dumps([job.devices, job.resources, str(self._ports)]),
         }
-        self.process = SpawnedCommand(list(map(str, self._command(peers))), environment, TIMEOUT)
+        command = self._command(peers)
+        if job.in_pod:
+            kubelet.api.write_service_account(account := kubelet.root / "account")
+            environment |= kubelet.api.in_cluster_environment
+            command = [sys.executable, _HERE / "in_pod.py", account, *command]
+        else:
+            environment["KUBECONFIG"] = str(kubelet.kubeconfig)
+        self.process = SpawnedCommand(list(map(str, command)), environment, TIMEOUT)
 
     def _command(self, peers):
         job, kubelet = self.job, self.kubelet

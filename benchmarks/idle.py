@@ -24,10 +24,10 @@ def cost(contender):
 
     def row():
         woken = {id_: count - wake_ups.get(id_, 0) for id_, count in contender.wake_ups.items()}
-        made = list(requests)[seen:]
+        made, job = list(requests)[seen:], contender.job
         return (
             contender.name,
-            contender.job.api,
+            "dra, by kubeconfig" if job.api == "dra" and not job.in_pod else job.api,
             mebibytes(contender.rss),
             duration(max(contender.cpu_seconds - cpu, 0)),
             woken[contender.process.pid],
@@ -41,9 +41,10 @@ def cost(contender):
 async def idle(peers):
     async with (
         contenders(peers, [AGENT, SDK, FLOOR, GO, *peers.generic], Job()) as device_plugins,
-        contenders(peers, [AGENT, SDK, GO], Job("dra")) as drivers,
+        contenders(peers, [AGENT, SDK, GO], Job("dra", in_pod=True)) as drivers,
+        contenders(peers, [AGENT, GO], Job("dra")) as with_kubeconfig,
     ):
-        everyone = device_plugins + drivers
+        everyone = device_plugins + drivers + with_kubeconfig
         await asyncio.sleep(_SETTLE_SECONDS)
         for contender in everyone:
             if contender.name in (AGENT, GENERIC):

@@ -1,0 +1,12 @@
+"""Becomes a command that finds a service account where a pod would: in_pod.py ACCOUNT COMMAND..."""
+
+import os
+import sys
+from pathlib import Path
+
+from nodeplug.check import isolation
+from nodeplug.host import layout
+
+account, *command = sys.argv[1:]
+isolation.enter({layout.SERVICE_ACCOUNT: Path(account)})
+os.execvp(command[0], command)
