@@ -10,7 +10,7 @@ demo: $(INSTALLED)
 	$(BIN)/nodeplug try
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED) generated-is-current
 	$(BIN)/ruff check .
