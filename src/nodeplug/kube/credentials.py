@@ -22,7 +22,7 @@ def load_connection(kubeconfig: Path | None, *, home: bool = False) -> Connectio
     try:
         if not paths:
             return _in_cluster()
-        from nodeplug.kube.kubeconfig import read  # its libraries would cost each pod 5 MiB
+        from nodeplug.kube.kubeconfig import read  # its libraries would cost each pod 4 MiB
 
         return read(paths)
     except (OSError, ValueError) as error:
