@@ -24,6 +24,7 @@ Query = dict[str, str | int | None]
 # Each further request at once costs a TLS handshake, and slows the pool for all the others.
 _REQUESTS_AT_ONCE = 4
 _PAGE_SIZE = 500
+_UNTRUSTED = "check the cluster's CA, that the certificate names this address, and the node's clock"
 
 
 class Listing(NamedTuple):
@@ -290,7 +291,9 @@ def _translated(request: str) -> Iterator[None]:
         raise ApiError(0, "the API server did not answer in time", request=request) from None
     except (httpcore.NetworkError, httpcore.ProtocolError, httpcore.ProxyError, OSError) as error:
         fault = str(error) or type(error).__name__
-        raise ApiError(0, f"cannot reach the API server: {fault}", request=request) from None
+        fix = _UNTRUSTED if "CERTIFICATE_VERIFY_FAILED" in fault else ""
+        cause = f"cannot reach the API server: {fault}"
+        raise ApiError(0, cause, request=request, fix=fix) from None
     except (msgspec.MsgspecError, UnicodeError):
         raise ApiError(0, "the answer is not a JSON object", request=request) from None
 

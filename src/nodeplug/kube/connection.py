@@ -19,6 +19,16 @@ class Connection:
     tls: ssl.SSLContext | None
     authorize: Authorize
 
+    def __post_init__(self) -> None:
+        """Trust what kubectl trusts, on every Python.
+
+        From 3.13 Python refuses a CA without key usage, as `openssl req -x509` makes them. Before
+        that it refuses an intermediate CA without its root.
+        """
+        if self.tls:
+            self.tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+            self.tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+
 
 def bearer(token: str) -> str:
     token = token.strip()

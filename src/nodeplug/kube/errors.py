@@ -7,6 +7,7 @@ _FIXES = {
     401: "check the credentials in the kubeconfig, or the pod's service account token",
     403: "grant this permission to the account in use; docs/dra.md lists what a driver needs",
     404: "check the name, and that the cluster serves this API",
+    409: "the name is taken, or the object has changed: use another name, or read it again",
     422: "correct the field that the API server names",
 }
 
@@ -22,10 +23,11 @@ class ApiError(NodeplugError):
         request: str,
         reason: str = "",
         retry_after: float | None = None,
+        fix: str = "",
     ) -> None:
         super().__init__(
             f"{request}: {message}" + (f" (HTTP {status})" if status else ""),
-            _FIXES.get(status, "if this lasts, see the API server's log"),
+            fix or _FIXES.get(status, "if this lasts, see the API server's log"),
         )
         self.status = status
         self.message = message
