@@ -32,6 +32,13 @@ def test_json_has_the_verdict_and_each_result():
     assert document["checks"][1]["detail"] == NASTY
 
 
+def test_a_run_of_skips_has_not_passed():
+    assert report_of("pass", "skip").passed
+    assert not report_of("skip").passed
+    with pytest.raises(AssertionError, match="no check ran: <b>"):
+        report_of("skip").assert_passed()
+
+
 def test_a_warning_counts_only_when_strict():
     report = report_of("pass", "warn")
     report.assert_passed()

@@ -49,8 +49,8 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """No check failed. Warnings do not count."""
-        return not self.having("fail")
+        """Some check ran, and none failed. Warnings do not count."""
+        return bool(self.having("pass", "warn")) and not self.having("fail")
 
     def having(self, *statuses: Status) -> list[Result]:
         return [result for result in self.checks if result.status in statuses]
@@ -67,3 +67,6 @@ class Report:
                     f"{r.status.upper()} {r.id}: {r.title}\n{r.explanation()}" for r in found
                 )
             )
+        if not self.passed:
+            reasons = dict.fromkeys(printable(result.detail) for result in self.checks)
+            raise AssertionError(f"no check ran: {'; '.join(reasons)}")

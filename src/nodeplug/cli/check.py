@@ -97,7 +97,7 @@ def command(
       nodeplug check --only dra --junit report.xml -- nodeplug serve foo.py --api dra
       nodeplug check --isolate none -- ./my-plugin --directory {plugin_directory}
 
-    Exit status: 0 if no check fails, even with warnings; otherwise 1.
+    Exit status: 1 if a check fails, or all are skipped; otherwise 0, even with warnings.
     """
     try:
         if listing:
@@ -120,6 +120,8 @@ def command(
         click.echo(json.dumps(formats.as_json(report), indent=2))
     else:
         _summarize(report, console)
+    if not (report.passed or report.having("fail")):
+        raise ConfigError("every check was skipped", "select checks that apply to this program")
     sys.exit(0 if report.passed else 1)
 
 
