@@ -92,7 +92,7 @@ async def test_a_pods_name_is_taken_until_it_is_deleted(node):
     kubelet = node.kubelet
     pod = await kubelet.run_pod(name="app")
     with pytest.raises(ConfigError, match="pod app exists already"):
-        await kubelet.run_pod(name="app")
+        await kubelet.run_pod({"a.b/none": 1}, name="app")
     assert kubelet.pods == [pod]
     await kubelet.delete_pod(pod)
     assert (await kubelet.run_pod(name="app")).uid != pod.uid

@@ -206,16 +206,14 @@ class Kubelet(Node):
         if any(c.sidecar for c in containers) and not self.version.has(versions.RUNS_SIDECARS):
             raise ConfigError(f"Kubernetes {self.version} has no sidecars", "choose 1.29 or newer")
         pod = Pod(name or _fresh_name("pod"), containers, numa)
+        self._refuse_a_namesake(pod)
         try:
             for claim in pod.claims:
                 await self.reserve(claim, pod.name, pod.uid)
             if schedule and pod.demand:
                 what = " and ".join(f"{count} free {name}" for name, count in pod.demand.items())
                 await self._wait_for_supply(lambda: self._fits(pod), what, timeout)
-            if any(other.name == pod.name for other in self._pods.values()):
-                raise ConfigError(
-                    f"pod {pod.name} exists already", "delete it, or use another name"
-                )
+            self._refuse_a_namesake(pod)  # one may have come meanwhile
         except BaseException:
             await self._remove_pod(pod)  # which frees its reservations
             raise
@@ -297,6 +295,10 @@ class Kubelet(Node):
         )
         if pod.uid in self._pods:
             raise PodError(pod)
+
+    def _refuse_a_namesake(self, pod: Pod) -> None:
+        if any(other.name == pod.name for other in self._pods.values()):
+            raise ConfigError(f"pod {pod.name} exists already", "delete it, or use another name")
 
     def _resync(self, pod: Pod) -> None:
         if pod.phase != "Failed":
