@@ -7,7 +7,6 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from nodeplug.model.names import device_class_name
 from tests.e2e.cluster import require
 from tests.e2e.manifests import APIS, CHART, DEPLOY, ChartError, helm, plain_manifest, render
 from tests.manual.samples import values_samples
@@ -68,13 +67,13 @@ def test_surge_only_where_two_instances_can_be_ready(values, kubernetes, surge):
 
 
 @pytest.mark.parametrize(
-    ("name", "resource"),
-    [("A_1", "devic.es/A_1"), ("devic.es/a", "devic.es/a"), ("b.example/a", "b.example/a")],
+    ("name", "class_name"),
+    [("A_1", "a-1.devic.es"), ("devic.es/a", "a.devic.es"), ("b.example/a", "a.b.example")],
 )
-def test_device_class_is_named_as_the_sdk_says(name, resource):
+def test_a_device_class_is_named_after_its_resource(name, class_name):
     found = objects({"api": "dra", "devices": [{"name": name, "groups": GROUPS}]})["DeviceClass"]
-    assert found["metadata"]["name"] == device_class_name(resource)
-    attribute = resource.removeprefix("devic.es/")
+    assert found["metadata"]["name"] == class_name
+    attribute = name.removeprefix("devic.es/")
     assert found["spec"]["selectors"][0]["cel"]["expression"].endswith(f'== "{attribute}"')
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from nodeplug import Device, DeviceNode, DriverError, Edits, Mount, Resource, Timeouts, Version
 from nodeplug.model.allocation import merge
-from nodeplug.model.names import device_class_name, dra_name, is_dns_label, resource_name_problem
+from nodeplug.model.names import dra_name, is_dns_label, resource_name_problem
 from nodeplug.model.text import encodable, printable
 
 
@@ -96,11 +96,6 @@ def test_valid_resource_names(name):
 )
 def test_invalid_resource_names(name):
     assert resource_name_problem(name)
-
-
-def test_device_class_names():
-    assert device_class_name("example.ai/foo") == "foo.example.ai"
-    assert device_class_name("devic.es/TESLA_P40") == "tesla-p40.devic.es"
 
 
 def test_foreign_text_stays_text():

@@ -49,9 +49,3 @@ def dra_name(device_id: str) -> str:
 def digest(text: str) -> str:
     """Sixteen hex digits that stand for `text` in names."""
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
-
-
-def device_class_name(resource: str) -> str:
-    """The DeviceClass for `domain/name`: `name.domain`, in the letters that object names allow."""
-    domain, _, part = resource.partition("/")
-    return f"{re.sub(r'[^a-z0-9]+', '-', part.lower())}.{domain}"
