@@ -127,3 +127,12 @@ def test_a_link_is_not_a_device_node_unless_the_spec_gives_its_numbers(tmp_path)
         resolve(path=str(link))
     with pytest.raises(CdiError, match="no such file"):
         resolve(path=str(tmp_path / "gone"))
+
+
+def test_a_plain_file_stands_in_for_a_node_only_under_another_root(tmp_path):
+    (tmp_path / "plain").touch()
+    write(tmp_path, "a.json", spec({"deviceNodes": [{"path": "/plain"}]}))
+    assert Registry.load([tmp_path]).resolve(["v.io/c=a"], host_root=tmp_path).device_nodes
+    write(tmp_path, "a.json", spec({"deviceNodes": [{"path": f"{tmp_path}/plain"}]}))
+    with pytest.raises(CdiError, match="not a device node"):
+        Registry.load([tmp_path]).resolve(["v.io/c=a"])

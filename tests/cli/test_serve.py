@@ -61,6 +61,12 @@ def test_the_forms_of_a_target(scratch, target):
     assert sys.modules["json"] is json
 
 
+def test_a_configuration_given_as_the_target(scratch):
+    (scratch / "devices.yaml").write_text("devices: []")
+    result = CliRunner().invoke(main, ["scan", str(scratch / "devices.yaml")])
+    assert (result.exit_code, f"pass --config {scratch}/devices.yaml" in result.stderr) == (1, True)
+
+
 @pytest.mark.parametrize(
     ("source", "target", "message", "traceback"),
     [

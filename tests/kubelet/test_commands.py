@@ -94,12 +94,29 @@ def test_what_a_driver_prints_does_not_spoil_the_json_of_try():
     assert "preparing" in result.stderr
 
 
-def test_try_shows_something_on_a_machine_without_devices(scratch):
+@pytest.mark.parametrize("api", ["device-plugin", "dra"])
+def test_try_shows_something_on_a_machine_without_devices(scratch, api):
     (scratch / "dev").mkdir()
     (scratch / "dev/zero").touch()
-    result = try_(None, f"--host-root={scratch}")
+    result = try_(None, f"--host-root={scratch}", f"--api={api}")
     assert result.exit_code == 0, result.output
     assert "Its container gets" in result.stdout
+    assert "Warning" not in result.stderr
+
+
+def test_try_tells_of_a_host_path_that_is_missing(scratch):
+    result = try_(Foo, f"--host-root={scratch}")
+    assert (result.exit_code, "Warning: there is no /dev/null" in result.stderr) == (0, True)
+    result = try_(Foo, f"--host-root={scratch}", "--api=dra")
+    assert result.exit_code == 1
+    assert "no such file or directory\nFix: " in result.stderr
+
+
+@pytest.mark.parametrize("command", ["try", "kubelet", "check"])
+def test_an_unknown_version_is_wrong_usage(command):
+    program = ["true"] if command == "check" else []
+    result = CliRunner().invoke(main, [command, "--kubernetes=9", *program])
+    assert (result.exit_code, '"1.21" to "1.37"' in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +130,7 @@ def test_try_shows_something_on_a_machine_without_devices(scratch):
         (Foo, ["--resource=foo=9"], 1, "has 4 healthy devices, not 9"),
         (Foo, ["--api=dra", "--kubernetes=1.25"], 1, "1.32"),
         (Foo, ["--claim-config={}"], 1, "add --api dra"),
+        (Foo, ["--domain=Bad_Domain"], 2, "--domain: 'Bad_Domain' is not"),
         (Foo, ["--resource=foo=0"], 2, "a count from 1"),
         (Foo, ["--claim-config=[]"], 2, "not a JSON object"),
     ],

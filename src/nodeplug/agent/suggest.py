@@ -34,7 +34,7 @@ _WARNINGS = {
 def suggest(root: Path, domain: str | None, api: Api | None, *, as_json: bool = False) -> str:
     """The text of a configuration with a resource for each model of hardware that is there."""
     problems = Problems()
-    read(DOMAIN, Scalar(Place("--domain"), domain := domain or DEFAULT_DOMAIN), "it", problems)
+    read(DOMAIN, Scalar(Place("--domain"), domain := domain or DEFAULT_DOMAIN), "domain", problems)
     problems.check()
     if not (entries := _entries(Host(root), domain, api)):
         raise ConfigError(

@@ -124,6 +124,8 @@ def _check_node(node: Node, host_root: Path) -> None:
     else:
         if stat.S_ISCHR(mode) or stat.S_ISBLK(mode) or stat.S_ISFIFO(mode):
             return
+        if stat.S_ISREG(mode) and host_root != Path("/"):
+            return  # in a tree made by hand, it stands in for a node
         fault = "not a device node"
     raise CdiError(
         f'failed to stat CDI host device "{path}": {fault}',

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from nodeplug.cli.signals import run_until_signal
+from nodeplug.cli.version_option import kubernetes_option
 
 
 @click.command("kubelet")
@@ -15,9 +16,7 @@ from nodeplug.cli.signals import run_until_signal
     type=click.Path(file_okay=False, path_type=Path),
     help="Holds device-plugins, plugins_registry, cdi and kubeconfig.  [default: a temporary one]",
 )
-@click.option(
-    "--kubernetes", default="1.34", show_default=True, metavar="1.N", help="From 1.21 to 1.37."
-)
+@kubernetes_option
 @click.option(
     "--wiping-delay",
     type=click.FloatRange(min=0),

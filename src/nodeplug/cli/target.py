@@ -15,11 +15,13 @@ import click
 
 from nodeplug.model.devices import APIS, Api
 from nodeplug.model.errors import DriverError, NodeplugError
+from nodeplug.model.names import is_dns_subdomain
 from nodeplug.plugin.driver import Driver
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FORMS = "give it as file.py, file.py:Class or module:Class"
+_CONFIGURATIONS = (".yaml", ".yml", ".json", ".toml")
 
 _OPTIONS = (
     click.argument("target", required=False),
@@ -92,6 +94,9 @@ def load_target(
         return Target(agent, api or "device-plugin", host_root, {"listen": ":8080", **given})
     if config or devices:
         raise click.UsageError("--config and --device configure the agent, so leave out TARGET.")
+    if domain is not None and not is_dns_subdomain(domain):
+        fault = f"{domain!r} is not a lower-case DNS name, such as gpu.example.com."
+        raise click.BadParameter(fault, param_hint="--domain")
     driver = load_driver(target)
     if domain is not None:
         driver.name = domain
@@ -115,6 +120,8 @@ def load_driver(target: str) -> Driver:
 
 def _import(source: str) -> ModuleType:
     path = Path(source)
+    if path.suffix.lower() in _CONFIGURATIONS and path.is_file():
+        raise DriverError(f"{source} is not Python", f"for the agent, pass --config {source}")
     if path.suffix == ".py" or os.sep in source:
         if not path.is_file():
             raise DriverError(f"there is no file {source}", _FORMS)

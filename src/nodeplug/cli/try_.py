@@ -12,6 +12,7 @@ import click
 
 from nodeplug.cli.signals import run_until_signal
 from nodeplug.cli.target import load_target, target_options
+from nodeplug.cli.version_option import kubernetes_option
 from nodeplug.model.text import printable
 
 if TYPE_CHECKING:
@@ -56,9 +57,7 @@ def _json_object(context: object, option: object, value: str | None) -> Mapping[
     callback=_json_object,
     help="The opaque configuration of the pod's claims, under DRA.",
 )
-@click.option(
-    "--kubernetes", default="1.34", show_default=True, metavar="1.N", help="The kubelet's version."
-)
+@kubernetes_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 def command(
     wanted: dict[str, int],
@@ -94,6 +93,9 @@ def command(
         click.echo(json.dumps(_document(trial), indent=2))
     else:
         _show(trial)
+    for path in trial.missing:
+        text = f"there is no {printable(path)} here. The node that runs the pod must have it."
+        click.echo(f"Warning: {text}", err=True)
     if trial.failure:
         raise trial.failure
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nodeplug.diagnosis import explain
 from nodeplug.harness.harness import Harness
 from nodeplug.harness.served import ServedDriver
+from nodeplug.host import files
 from nodeplug.kubelet import Claim, Pod, PodError, WaitTimeout
 from nodeplug.model.devices import Api
 from nodeplug.model.errors import ConfigError, DriverError, NodeplugError
@@ -28,6 +30,7 @@ class Trial:
     offers: Sequence[Offer]
     pod: Pod | None = None  # as it was before it was deleted
     failure: NodeplugError | None = None
+    missing: Sequence[str] = ()  # host paths that the pod was given, and this machine lacks
 
 
 async def run_trial(
@@ -60,13 +63,25 @@ async def run_trial(
         try:
             await kubelet.wait_for_pod(pod)
         except PodError as error:
-            failure = error
-        seen = dataclasses.replace(trial, pod=copy.copy(pod))
+            known = None if _FIX in error.cause else explain(error.cause)
+            failure = NodeplugError(error.cause, known.fix) if known else error
+        seen = dataclasses.replace(trial, pod=copy.copy(pod), missing=_missing(pod, host_root))
         try:
             await kubelet.delete_pod(pod)  # so that the driver undoes what it prepared
         except PodError as error:
             failure = failure or error
         return dataclasses.replace(seen, failure=failure)
+
+
+def _missing(pod: Pod, root: Path) -> list[str]:
+    def exists(path: str) -> bool:
+        try:
+            return files.under(root, files.resolve(root, path)).exists()
+        except OSError:
+            return False
+
+    paths = [node.host_path for node in pod.nodes] + [mount.host_path for mount in pod.mounts]
+    return [path for path in dict.fromkeys(paths) if not exists(path)]
 
 
 async def _wait_ready(kubelet: Harness, plugin: ServedDriver) -> None:
