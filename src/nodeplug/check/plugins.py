@@ -11,8 +11,9 @@ from nodeplug.cdi.registry import Registry
 from nodeplug.cdi.spec import CdiError, ContainerEdits
 from nodeplug.check.bench import Bench
 from nodeplug.check.record import Slice
-from nodeplug.check.verdicts import Minor, Problem, Skip, Verdict, count, some
+from nodeplug.check.verdicts import Minor, Problem, Skip, Verdict, some
 from nodeplug.kubelet import Claim, Request, WaitTimeout, versions
+from nodeplug.model.text import count
 from nodeplug.wire import methods
 from nodeplug.wire.messages import deviceplugin_pb2 as dp
 from nodeplug.wire.messages import dra_pb2 as dra

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from nodeplug.model.text import first_few
+
 _LISTED = 4
 
 
@@ -27,10 +29,4 @@ class Skip(Verdict):
 
 def some(items: Iterable[object]) -> str:
     """A short list for a message."""
-    texts = sorted({str(item)[:120] for item in items})
-    more = f" and {len(texts) - _LISTED} more" if len(texts) > _LISTED else ""
-    return ", ".join(texts[:_LISTED]) + more
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return first_few(sorted({str(item)[:120] for item in items}), _LISTED)

@@ -14,8 +14,9 @@ import msgspec
 from nodeplug.doctor import storage
 from nodeplug.doctor.diagnose import diagnose
 from nodeplug.doctor.logs import read_log
-from nodeplug.doctor.report import SEVERITIES, Finding, Report, count
+from nodeplug.doctor.report import SEVERITIES, Finding, Report
 from nodeplug.model.errors import ConfigError
+from nodeplug.model.text import count
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -18,7 +18,7 @@ from nodeplug.cli.pod_view import grid, pod_json, pod_rows
 from nodeplug.kubelet import Event, Kubelet, Pod
 from nodeplug.kubelet.claims import Object
 from nodeplug.model.errors import NodeplugError
-from nodeplug.model.text import printable
+from nodeplug.model.text import first_few, printable
 
 _REPAINT_SECONDS = 0.05
 _MOST_NAMES = 6
@@ -170,7 +170,7 @@ def _sections(kubelet: Kubelet, slices: list[Object]) -> dict[str, list[tuple[ob
                 r.name,
                 link(r.connected),
                 f"{r.allocatable} of {r.capacity} healthy",
-                _some(r.healthy),
+                first_few(r.healthy, _MOST_NAMES),
             )
             for r in kubelet.resources.values()
         ],
@@ -183,7 +183,7 @@ def _sections(kubelet: Kubelet, slices: list[Object]) -> dict[str, list[tuple[ob
             (
                 spec["driver"],
                 f"pool {spec['pool']['name']}, generation {spec['pool'].get('generation', 0)}",
-                _some([device["name"] for device in spec.get("devices") or ()]),
+                first_few([device["name"] for device in spec.get("devices") or ()], _MOST_NAMES),
             )
             for spec in (each["spec"] for each in slices)
         ],
@@ -191,7 +191,7 @@ def _sections(kubelet: Kubelet, slices: list[Object]) -> dict[str, list[tuple[ob
             (
                 pod.name,
                 pod.phase,
-                pod.message or _some([i for s in pod.devices.values() for i in s]),
+                pod.message or first_few([i for s in pod.devices.values() for i in s], _MOST_NAMES),
             )
             for pod in kubelet.pods
         ],
@@ -200,11 +200,6 @@ def _sections(kubelet: Kubelet, slices: list[Object]) -> dict[str, list[tuple[ob
             for call in kubelet.pending_calls
         ],
     }
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
 
 
 def _facts(kubelet: Kubelet) -> dict[str, str]:

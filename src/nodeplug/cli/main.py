@@ -10,7 +10,7 @@ import click
 
 from nodeplug import __version__
 from nodeplug.model.errors import NodeplugError
-from nodeplug.model.text import printable
+from nodeplug.model.text import printable_lines
 
 _MODULES = {
     "serve": "serve",
@@ -50,7 +50,7 @@ def _report(error: NodeplugError) -> None:
     text = f"Error: {error.cause}" + (f"\nFix: {error.fix}" if error.fix else "")
     if error.__cause__ and not isinstance(error.__cause__, NodeplugError):
         text = "".join(traceback.format_exception(error.__cause__)) + text
-    print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
+    print(printable_lines(text), file=sys.stderr)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -14,7 +14,7 @@ from nodeplug.agent import Agent
 from nodeplug.cli.signals import run_until_signal
 from nodeplug.cli.target import load_target, target_options
 from nodeplug.model.devices import Device, DeviceNode, Version
-from nodeplug.model.text import printable
+from nodeplug.model.text import count, first_few, printable
 from nodeplug.plugin.inventory import scan_once
 from nodeplug.plugin.runner import check_snapshot
 from nodeplug.plugin.snapshot import Snapshot
@@ -120,8 +120,7 @@ def _show(resources: list[Json]) -> None:
     if not resources:
         console.print("The driver found no devices.")
     for resource in resources:
-        count = len(resource["devices"])
-        size = f" ({resource['api']}): {count} device{'' if count == 1 else 's'}"
+        size = f" ({resource['api']}): {count(len(resource['devices']), 'device')}"
         console.print(Text.assemble((resource["name"], "bold"), size))
         table = Table(box=None, header_style="dim", pad_edge=False)
         for title in ("ID", "HEALTH", "CONTAINER GETS"):
@@ -171,8 +170,7 @@ def _remarks(resource: Json) -> Iterator[tuple[str, str]]:
     for selector in resource.get("selectors", ()):
         head, matches = f"{selector['place']}: {selector['selector']}", selector["matches"]
         if matches:
-            more = f" and {len(matches) - _MAX_MATCHES} more" if matches[_MAX_MATCHES:] else ""
-            yield f"{head} matches {', '.join(matches[:_MAX_MATCHES])}{more}", "dim"
+            yield f"{head} matches {first_few(matches, _MAX_MATCHES)}", "dim"
         else:
             yield f"{head} matches nothing: {selector['reason']}", "yellow"
         for near in selector["nearest"]:

@@ -13,7 +13,7 @@ import click
 from nodeplug.cli.signals import run_until_signal
 from nodeplug.cli.target import load_target, target_options
 from nodeplug.cli.version_option import kubernetes_option
-from nodeplug.model.text import printable
+from nodeplug.model.text import first_few, printable, printable_lines
 
 if TYPE_CHECKING:
     from nodeplug.harness.trial import Trial
@@ -102,7 +102,7 @@ def command(
 
 class _PrintableFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return "\n".join(map(printable, super().format(record).split("\n")))
+        return printable_lines(super().format(record))
 
 
 def _document(trial: "Trial") -> dict[str, Any]:
@@ -152,9 +152,6 @@ def _device_rows(offer: "Offer") -> list[tuple[str, str, str]]:
         paths = ", ".join(node.host_path for node in device.nodes)
         about = paths if device.healthy else f"unhealthy: {device.reason or 'no reason given'}"
         alike.setdefault(about, []).append(device.id)
-    rows = [
-        (offer.name, ids[0] + (f" and {len(ids) - 1} more" if ids[1:] else ""), about)
-        for about, ids in alike.items()
-    ]
+    rows = [(offer.name, first_few(ids, 1), about) for about, ids in alike.items()]
     hidden = sum(map(len, list(alike.values())[_MOST_ROWS:]))
     return rows[:_MOST_ROWS] + ([(offer.name, f"and {hidden} more", "")] if hidden else [])

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from nodeplug.doctor import rules
 from nodeplug.doctor.facts import DEVICE_PLUGIN, DRA_PLUGIN, Facts, Socket
-from nodeplug.doctor.report import Plugin, Report, count
+from nodeplug.doctor.report import Plugin, Report
 from nodeplug.doctor.rules import node
+from nodeplug.model.text import count
 
 _APIS = {DEVICE_PLUGIN: "device-plugin", DRA_PLUGIN: "dra", "CSIPlugin": "csi"}
 _STATES = {"stale": "no listener", "silent": "frozen", "denied": "no access"}

@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 from nodeplug.diagnosis import KNOWN, Diagnosis, explain
 from nodeplug.doctor.facts import Skip
 from nodeplug.doctor.redaction import clean, redact
-from nodeplug.doctor.report import Finding, Report, count, some, worst_first
+from nodeplug.doctor.report import Finding, Report, some, worst_first
+from nodeplug.model.text import count
 
 _BLOCK = 1 << 16
 _WINDOW = 4096  # a longer line is read in pieces of this size,

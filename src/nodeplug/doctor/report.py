@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from nodeplug.doctor.facts import Skip
+from nodeplug.model.text import first_few
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
@@ -45,15 +46,9 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
 
 def some(names: Iterable[str], limit: int = 5) -> str:
     """A list for a sentence, cut short if it is long."""
-    unique = list(dict.fromkeys(names))
-    more = f" and {len(unique) - limit} more" if len(unique) > limit else ""
-    return ", ".join(unique[:limit]) + more or "none"
+    return first_few(list(dict.fromkeys(names)), limit) or "none"
 
 
 def few(lines: Sequence[str], limit: int = 8) -> list[str]:
     """Lines of evidence, cut short if they are many."""
     return [*lines[:limit], *([f"And {len(lines) - limit} more."] if len(lines) > limit else [])]
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

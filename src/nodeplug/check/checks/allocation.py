@@ -6,7 +6,8 @@ import stat
 from nodeplug.check.bench import Refused
 from nodeplug.check.definition import resource_check
 from nodeplug.check.plugins import Resource
-from nodeplug.check.verdicts import Minor, Problem, Skip, count, some
+from nodeplug.check.verdicts import Minor, Problem, Skip, some
+from nodeplug.model.text import count
 from nodeplug.wire.errors import Code
 
 _ANSWERS = "device-plugin.answers-while-listing"

@@ -4,7 +4,8 @@ import os
 
 from nodeplug.check.definition import driver_check
 from nodeplug.check.plugins import Driver, cdi_names
-from nodeplug.check.verdicts import Problem, count
+from nodeplug.check.verdicts import Problem
+from nodeplug.model.text import count
 
 _NEEDS = (
     "dra.prepare",

@@ -5,8 +5,9 @@ import os
 from nodeplug.cdi.spec import VERSIONS, lowest_version
 from nodeplug.check.definition import driver_check
 from nodeplug.check.plugins import Driver, cdi_names
-from nodeplug.check.verdicts import Minor, Problem, count, some
+from nodeplug.check.verdicts import Minor, Problem, some
 from nodeplug.kubelet import Request
+from nodeplug.model.text import count
 
 _PREPARES = ("dra.prepare",)
 _RESOLVES = ("dra.prepare", "dra.cdi-names")

@@ -7,8 +7,9 @@ from typing import TypeVar
 from nodeplug.check.bench import Refused
 from nodeplug.check.definition import driver_check
 from nodeplug.check.plugins import Driver, cdi_names, unknown_claim
-from nodeplug.check.verdicts import Minor, Problem, count, some
+from nodeplug.check.verdicts import Minor, Problem, some
 from nodeplug.kubelet import Request
+from nodeplug.model.text import count
 from nodeplug.wire.messages import dra_pb2 as dra
 
 T = TypeVar("T")

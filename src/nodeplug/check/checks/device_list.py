@@ -7,7 +7,8 @@ from typing import Any
 
 from nodeplug.check.bench import Bench
 from nodeplug.check.definition import check
-from nodeplug.check.verdicts import Minor, Problem, count, some
+from nodeplug.check.verdicts import Minor, Problem, some
+from nodeplug.model.text import count
 from nodeplug.wire import methods
 from nodeplug.wire.errors import Code
 

@@ -8,9 +8,10 @@ import time
 from nodeplug.check.bench import Bench, Refused
 from nodeplug.check.definition import check, driver_check
 from nodeplug.check.plugins import Driver, unknown_claim
-from nodeplug.check.verdicts import Broken, Problem, Skip, count
+from nodeplug.check.verdicts import Broken, Problem, Skip
 from nodeplug.host.files import remove
 from nodeplug.kubelet import Event
+from nodeplug.model.text import count
 from nodeplug.wire import methods
 from nodeplug.wire.errors import Code
 from nodeplug.wire.messages.registration_pb2 import RegistrationStatus

@@ -10,10 +10,11 @@ from pathlib import Path
 from nodeplug.check.bench import Bench
 from nodeplug.check.definition import check
 from nodeplug.check.plugins import Driver
-from nodeplug.check.verdicts import Problem, Skip, count, some
+from nodeplug.check.verdicts import Problem, Skip, some
 from nodeplug.host import layout
 from nodeplug.host.files import remove
 from nodeplug.kubelet import versions
+from nodeplug.model.text import count
 from nodeplug.wire import sockets
 
 _AFTER_CRASH = "restart.after-crash"

@@ -8,7 +8,8 @@ from nodeplug.check.bench import Bench
 from nodeplug.check.definition import check, driver_check
 from nodeplug.check.plugins import Driver
 from nodeplug.check.record import Slice
-from nodeplug.check.verdicts import Problem, count, some
+from nodeplug.check.verdicts import Problem, some
+from nodeplug.model.text import count
 
 _INVALID = (400, 422)
 

@@ -5,8 +5,9 @@ import time
 
 from nodeplug.check.bench import Bench
 from nodeplug.check.definition import check
-from nodeplug.check.verdicts import Minor, Problem, count, some
+from nodeplug.check.verdicts import Minor, Problem, some
 from nodeplug.diagnosis import explain
+from nodeplug.model.text import count
 
 
 @check(

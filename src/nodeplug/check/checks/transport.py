@@ -11,8 +11,9 @@ from urllib.parse import quote
 from nodeplug.check.bench import Bench, Refused
 from nodeplug.check.definition import check
 from nodeplug.check.plugins import Driver, Resource
-from nodeplug.check.verdicts import Minor, Problem, Skip, count, some
+from nodeplug.check.verdicts import Minor, Problem, Skip, some
 from nodeplug.host import layout
+from nodeplug.model.text import count
 from nodeplug.wire import methods
 from nodeplug.wire.client import Client
 from nodeplug.wire.errors import Code, RpcError

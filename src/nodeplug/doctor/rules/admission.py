@@ -4,9 +4,10 @@ import re
 
 from nodeplug.diagnosis import explain
 from nodeplug.doctor.facts import DEVICE_PLUGIN, Facts, Pod, Socket
-from nodeplug.doctor.report import count, some
+from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node
 from nodeplug.doctor.rules.rule import Problem, Problems, rule
+from nodeplug.model.text import count
 
 _UNADMITTED_SECONDS = 5
 

@@ -4,11 +4,11 @@ import re
 
 from nodeplug.diagnosis import explain
 from nodeplug.doctor.facts import DRA_PLUGIN, PLUGIN_TYPES, Facts, Socket
-from nodeplug.doctor.report import count
 from nodeplug.doctor.rules import node
 from nodeplug.doctor.rules.rule import Problem, Problems, rule
 from nodeplug.doctor.rules.versions import speaks_with
 from nodeplug.host.layout import REGISTRY
+from nodeplug.model.text import count
 
 _PROCESS_STATES = {
     "T": "It is stopped by a signal; `kill -CONT` resumes it.",

@@ -3,9 +3,10 @@
 from collections import defaultdict
 
 from nodeplug.doctor.facts import Facts, Slice
-from nodeplug.doctor.report import count, some
+from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node
 from nodeplug.doctor.rules.rule import Problem, Problems, rule
+from nodeplug.model.text import count
 
 
 @rule("error", "ResourceSlices advertise the devices of a driver that is not running.")
