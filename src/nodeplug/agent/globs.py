@@ -9,7 +9,7 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
-from nodeplug.host.files import resolve, under
+from nodeplug.host.files import exists, resolve, under
 
 _CHARACTER = r"(?:\\.|[^\\\]-])"
 _RANGE = re.compile(rf"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
@@ -62,13 +62,6 @@ def loosen(pattern: str) -> str:
         return "".join("?" if len(token) > 1 else token for token in tokens)
 
     return "/".join(part if is_literal(part) else loose(part) for part in pattern.split("/"))
-
-
-def exists(root: Path, path: str) -> bool:
-    try:
-        return os.path.exists(under(root, resolve(root, path)))
-    except OSError:
-        return False
 
 
 def _entries(root: Path, directory: str) -> list[str]:

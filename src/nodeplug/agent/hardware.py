@@ -6,9 +6,10 @@ from dataclasses import replace
 from operator import attrgetter
 
 from nodeplug import DeviceNode
-from nodeplug.agent import globs, vfio
+from nodeplug.agent import vfio
 from nodeplug.agent.config import Expose, Group
 from nodeplug.agent.units import Host, Unit, place_node
+from nodeplug.host.files import exists
 from nodeplug.host.sysfs import Hardware
 
 _DEFAULT_EXPOSE = {"usb": [Expose(subsystem="usb")], "pci": []}
@@ -96,7 +97,7 @@ def _inspect(group: Group, hardware: Hardware, host: Host) -> Unit | None:
     nodes: list[DeviceNode] = []
     for expose in group.expose or _DEFAULT_EXPOSE[hardware.bus]:
         paths = _choose(expose, available.get(expose.subsystem, []))
-        present = [path for path in paths if globs.exists(host.root, path)]
+        present = [path for path in paths if exists(host.root, path)]
         nodes += (place_node(expose, path) for path in present)
         if not expose.optional and not reason:
             reason = _lack(expose, paths, present, hardware)

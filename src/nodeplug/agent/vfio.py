@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from nodeplug.agent import globs
 from nodeplug.agent.units import Host
+from nodeplug.host.files import exists
 from nodeplug.host.sysfs import Hardware
 
 _HARMLESS = ("pci-stub", "pcieport")  # the kernel allows these beside VFIO
@@ -52,6 +52,6 @@ def nodes(host: Host, function: Hardware, members: Sequence[Hardware]) -> list[s
     if not function.iommu_group:
         return []
     own = [path for member in members for path in host.nodes(member).get("vfio-dev", [])]
-    own = [path for path in own if globs.exists(host.root, path)]
-    iommufd = [*own, "/dev/iommu"] if own and globs.exists(host.root, "/dev/iommu") else own
+    own = [path for path in own if exists(host.root, path)]
+    iommufd = [*own, "/dev/iommu"] if own and exists(host.root, "/dev/iommu") else own
     return [f"/dev/vfio/{function.iommu_group}", "/dev/vfio/vfio", *iommufd]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from nodeplug.cdi.spec import VERSIONS, CdiError, ContainerEdits, Node, Spec, SpecDevice, parse_spec
-from nodeplug.host.files import under
+from nodeplug.host.files import is_device_node, under
 
 _LARGEST_SPEC = 16 << 20
 
@@ -122,7 +122,7 @@ def _check_node(node: Node, host_root: Path) -> None:
     except (OSError, ValueError):
         fault = "no such file or directory"
     else:
-        if stat.S_ISCHR(mode) or stat.S_ISBLK(mode) or stat.S_ISFIFO(mode):
+        if is_device_node(mode):
             return
         if stat.S_ISREG(mode) and host_root != Path("/"):
             return  # in a tree made by hand, it stands in for a node

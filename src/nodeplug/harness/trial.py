@@ -74,14 +74,8 @@ async def run_trial(
 
 
 def _missing(pod: Pod, root: Path) -> list[str]:
-    def exists(path: str) -> bool:
-        try:
-            return files.under(root, files.resolve(root, path)).exists()
-        except OSError:
-            return False
-
     paths = [node.host_path for node in pod.nodes] + [mount.host_path for mount in pod.mounts]
-    return [path for path in dict.fromkeys(paths) if not exists(path)]
+    return [path for path in dict.fromkeys(paths) if not files.exists(root, path)]
 
 
 async def _wait_ready(kubelet: Harness, plugin: ServedDriver) -> None:

@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from nodeplug.host.files import MAX_LINKS, entries
+
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1 if sys.platform != "linux" else 1.0
-_MAX_LINKS = 40
 _MAGIC = re.compile(r"[*?[]")
 
 
@@ -50,7 +51,7 @@ def _plan(patterns: Iterable[str]) -> dict[str, _Interest]:
         names = [part]
         if _MAGIC.search(part):
             interest.globs.add(part)
-            names = [name for name in _entries(directory) if interest.matches(name)]
+            names = [name for name in entries(directory) if interest.matches(name)]
         for name in names:
             path = os.path.join(directory, name)
             with contextlib.suppress(OSError, ValueError):
@@ -59,7 +60,7 @@ def _plan(patterns: Iterable[str]) -> dict[str, _Interest]:
                     interest.writes = True
                 elif parts and stat.S_ISDIR(mode):
                     pending.append((path, parts[1:], links))
-                elif parts and stat.S_ISLNK(mode) and links < _MAX_LINKS:
+                elif parts and stat.S_ISLNK(mode) and links < MAX_LINKS:
                     target = os.readlink(path)
                     base = "/" if target.startswith("/") else directory
                     pending.append((base, (*target.split("/"), *parts[1:]), links + 1))
@@ -69,13 +70,6 @@ def _plan(patterns: Iterable[str]) -> dict[str, _Interest]:
 def _absolute(pattern: str | os.PathLike[str]) -> str:
     """Asks for the working directory only if it must, since that may have been removed."""
     return os.fspath(pattern) if os.path.isabs(pattern) else os.path.join(os.getcwd(), pattern)
-
-
-def _entries(directory: str) -> list[str]:
-    try:
-        return os.listdir(directory)
-    except OSError:
-        return []
 
 
 class FileEvents:
@@ -151,10 +145,10 @@ class _Inotify:
     def _apply(self, plan: dict[str, _Interest]) -> None:
         from asyncinotify import Mask
 
-        entries = Mask.CREATE | Mask.DELETE | Mask.MOVE | Mask.ATTRIB | Mask.ONLYDIR
+        listing = Mask.CREATE | Mask.DELETE | Mask.MOVE | Mask.ATTRIB | Mask.ONLYDIR
         interests: dict[Any, list[_Interest]] = {}
         for directory, interest in plan.items():
-            mask = entries | Mask.CLOSE_WRITE if interest.writes else entries
+            mask = listing | Mask.CLOSE_WRITE if interest.writes else listing
             try:
                 watch = self._inotify.add_watch(directory, mask)
             except OSError as error:
@@ -210,7 +204,7 @@ class _Poller:
     def _look(self) -> dict[str, tuple[int, ...]]:
         seen: dict[str, tuple[int, ...]] = {}
         for directory, interest in _plan(self._patterns).items():
-            for name in filter(interest.matches, _entries(directory)):
+            for name in filter(interest.matches, entries(directory)):
                 path = os.path.join(directory, name)
                 with contextlib.suppress(OSError):
                     info = os.lstat(path)

@@ -3,11 +3,12 @@
 import contextlib
 import errno
 import os
+import stat
 from pathlib import Path
 
 from nodeplug.model.errors import ConfigError
 
-_MAX_LINKS = 40  # as in Linux
+MAX_LINKS = 40  # as in Linux
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
@@ -76,12 +77,33 @@ def resolve(root: Path, host_path: str) -> str:
             except OSError:  # not a link, or not there
                 resolved.append(part)
                 continue
-            if (links := links + 1) > _MAX_LINKS:
+            if (links := links + 1) > MAX_LINKS:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), host_path)
             if target.startswith("/"):
                 resolved.clear()
             pending.extend(target.split("/")[::-1])
     return "/" + "/".join(resolved)
+
+
+def exists(root: Path, host_path: str) -> bool:
+    """Whether the host would find something at the end of the path's links."""
+    try:
+        return os.path.exists(under(root, resolve(root, host_path)))
+    except OSError:
+        return False
+
+
+def entries(directory: str | os.PathLike[str]) -> list[str]:
+    """The names in a directory; none if it is gone or closed to us."""
+    try:
+        return os.listdir(directory)
+    except OSError:
+        return []
+
+
+def is_device_node(mode: int) -> bool:
+    """Whether a container runtime takes a file of this mode as a device."""
+    return stat.S_ISCHR(mode) or stat.S_ISBLK(mode) or stat.S_ISFIFO(mode)
 
 
 def read_boot_id() -> str:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeplug.host.files import entries
+
 _LIMIT = 32 << 20
 _CONNECTED = "03"
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
@@ -31,11 +33,7 @@ class Procfs:
 
     def commands(self) -> Iterator[tuple[int, list[str]]]:
         """Each process's ID and command line, lowest ID first, without kernel threads."""
-        try:
-            names = os.listdir(self.directory)
-        except OSError:
-            return
-        for pid in sorted(int(name) for name in names if name.isdecimal()):
+        for pid in sorted(int(name) for name in entries(self.directory) if name.isdecimal()):
             if command := self._command(pid):
                 yield pid, command
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeplug.host.files import resolve, under
+from nodeplug.host.files import entries, resolve, under
 from nodeplug.model.text import encodable
 
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -58,7 +58,7 @@ class Hardware:
 def devices(root: Path, bus: str) -> list[Hardware]:
     """Every device on the bus "usb" or "pci", in natural order."""
     listing = f"/sys/bus/{bus}/devices"
-    names = [name for name in _list(_follow(root, listing)) if encodable(name) == name]
+    names = [name for name in entries(_follow(root, listing)) if encodable(name) == name]
     names.sort(key=_natural if bus == "usb" else str)
     found = {name: _follow(root, f"{listing}/{name}") for name in names}
     if bus == "pci":
@@ -97,7 +97,7 @@ def _usb(name: str, directory: str, listed_interfaces: Sequence[str]) -> Hardwar
     if not vendor or not product:
         return None
     bus, number = _number(directory, "busnum"), _number(directory, "devnum")
-    children = sorted(_list(directory), key=_natural)
+    children = sorted(entries(directory), key=_natural)
     beside = [path for path in listed_interfaces if not path.startswith(f"{directory}/")]
     interfaces = [*(f"{directory}/{child}" for child in children if ":" in child), *beside]
     classes = [_usb_class(interface, "bInterface") for interface in interfaces]
@@ -215,13 +215,6 @@ def _link(directory: str, name: str) -> str:
         return encodable(os.path.basename(os.readlink(f"{directory}/{name}")))
     except OSError:
         return ""
-
-
-def _list(directory: str) -> list[str]:
-    try:
-        return os.listdir(directory)
-    except OSError:
-        return []
 
 
 def _subdirectories(directory: str) -> list[str]:

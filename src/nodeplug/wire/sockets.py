@@ -73,6 +73,15 @@ def listener_pid(path: Path) -> int | None:
     return int(struct.unpack("3i", credentials)[0]) or None
 
 
+def bound_address(path: Path) -> str:
+    """It differs from the path for a socket that was renamed, or bound inside a container."""
+    try:
+        with _connect(path) as connection:
+            return os.fsdecode(connection.getpeername())
+    except OSError:
+        return ""
+
+
 def _connect(path: Path) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import os
 import re
-import socket
 import stat
 import time
 from collections import Counter
@@ -65,20 +64,11 @@ def knock(host: Host, path: str) -> tuple[SocketState, int | None, str]:
             if (state := _STATES[sockets.probe(local)]) != "listening":
                 return state, None, ""
             pid = sockets.listener_pid(local) if host.procfs.shares_our_pids() else None
-            return state, pid, _bound_address(local)
+            return state, pid, sockets.bound_address(local)
     except PermissionError:
         return "denied", None, ""
     except OSError:
         return "missing", None, ""
-
-
-def _bound_address(path: Path) -> str:
-    """It differs from the path for a socket that was renamed, or bound inside a container."""
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-        connection.setblocking(False)
-        connection.connect(os.fsencode(path))
-        return os.fsdecode(connection.getpeername())
-    return ""
 
 
 class Survey:

@@ -1,7 +1,6 @@
 """A claim's CDI spec: what goes into it, and its file."""
 
 import os
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -120,7 +119,7 @@ class SpecFiles:
             mode = files.under(self._host_root, host_path).lstat().st_mode
         except OSError:
             return False
-        return stat.S_ISCHR(mode) or stat.S_ISBLK(mode) or stat.S_ISFIFO(mode)
+        return files.is_device_node(mode)
 
 
 def _entries_below(directory: Path) -> list[str]:
