@@ -12,6 +12,7 @@ from nodeplug.agent.document import MAX_BYTES, Node, Pairs, Scalar, parse
 from nodeplug.agent.kinds import Kind, Record, read
 from nodeplug.agent.problems import Place, Problem, Problems
 from nodeplug.model.devices import Api
+from nodeplug.model.names import full_name
 
 DEFAULT_DOMAIN = "devic.es"
 SEARCHED = (Path("/etc/generic-device-plugin"), Path())
@@ -78,8 +79,7 @@ class Sources:
             or file.log_level,
         )
         resources = tuple(
-            replace(e, name=e.name if "/" in e.name else f"{domain}/{e.name}", api=e.api or api)
-            for e in entries
+            replace(e, name=full_name(e.name, domain), api=e.api or api) for e in entries
         )
         _check_together(resources, domain, problems)
         if not resources and not problems.errors:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from nodeplug.agent import globs
 from nodeplug.agent.document import Scalar
 from nodeplug.agent.kinds import Invalid, Value, text
-from nodeplug.model.names import resource_name_problem
+from nodeplug.model.names import full_name, resource_name_problem
 
 _MAX_PATH = 4096
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w+)\}")
@@ -96,7 +96,7 @@ def _domain(scalar: Scalar) -> str:
 
 def _name(scalar: Scalar) -> str:
     name = scalar.text.strip()
-    if problem := resource_name_problem(name if "/" in name else f"domain/{name}"):
+    if problem := resource_name_problem(full_name(name, "domain")):
         fix = "use a name such as serial, or one with its own domain such as example.com/GPU_0"
         raise Invalid(f"is not a resource name: {problem}", fix)
     return name

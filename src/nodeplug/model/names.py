@@ -18,6 +18,11 @@ def is_dns_subdomain(name: str) -> bool:
     return len(name) <= 253 and _DNS_SUBDOMAIN.fullmatch(name) is not None
 
 
+def full_name(resource: str, domain: str) -> str:
+    """`domain/name`, unless the resource has a domain of its own."""
+    return resource if "/" in resource else f"{domain}/{resource}"
+
+
 def resource_name_problem(name: str) -> str | None:
     """Say why `domain/name` is not a valid extended resource, or None if it is one."""
     domain, slash, part = name.partition("/")

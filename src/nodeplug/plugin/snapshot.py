@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nodeplug.model.devices import Api, CounterSet, Device, Resource
 from nodeplug.model.errors import DriverError
-from nodeplug.model.names import resource_name_problem
+from nodeplug.model.names import full_name, resource_name_problem
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def take_snapshot(found: object, domain: str, default_api: Api) -> Snapshot:
 
     def declare(resource: str) -> str:
         if resource not in full_names:
-            full_names[resource] = _full_name(resource, domain)
+            full_names[resource] = _valid_full_name(resource, domain)
             devices.setdefault(full_names[resource], {})
         return full_names[resource]
 
@@ -87,8 +87,8 @@ def all_unhealthy(snapshot: Snapshot, reason: str) -> Snapshot:
     return Snapshot(offers, snapshot.counter_sets)
 
 
-def _full_name(resource: str, domain: str) -> str:
-    name = resource if "/" in resource else f"{domain}/{resource}"
+def _valid_full_name(resource: str, domain: str) -> str:
+    name = full_name(resource, domain)
     if problem := resource_name_problem(name):
         raise DriverError(
             f"invalid resource name {name!r}: {problem}", "name it like 'example.com/gpu'"

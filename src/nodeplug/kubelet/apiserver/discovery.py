@@ -1,6 +1,7 @@
 """The documents that tell kubectl and other clients what is served."""
 
-from nodeplug.kubelet.apiserver.kinds import DRA_GROUP, Kind, Object, Release
+from nodeplug.kube.conversion import GROUP
+from nodeplug.kubelet.apiserver.kinds import Kind, Object, Release
 
 _VERBS = ["create", "delete", "deletecollection", "get", "list", "patch", "update", "watch"]
 # Clients that are generated from the OpenAPI document insist on these, even if they are empty.
@@ -10,10 +11,8 @@ _BUILD_FIELDS = ["buildDate", "compiler", "gitCommit", "gitTreeState", "goVersio
 def documents(release: Release) -> dict[str, Object]:
     """Each document by its path."""
     minor = release.minor
-    versions = [{"groupVersion": f"{DRA_GROUP}/{v}", "version": v} for v in release.dra_versions]
-    groups = [
-        {"name": DRA_GROUP, "versions": versions, "preferredVersion": v} for v in versions[:1]
-    ]
+    versions = [{"groupVersion": f"{GROUP}/{v}", "version": v} for v in release.dra_versions]
+    groups = [{"name": GROUP, "versions": versions, "preferredVersion": v} for v in versions[:1]]
     index: Object = {}
     result: dict[str, Object] = {
         "/version": {
@@ -27,7 +26,7 @@ def documents(release: Release) -> dict[str, Object]:
         "/openapi/v3": {"paths": index},
     }
     for group in groups:
-        result[f"/apis/{DRA_GROUP}"] = {"kind": "APIGroup", "apiVersion": "v1", **group}
+        result[f"/apis/{GROUP}"] = {"kind": "APIGroup", "apiVersion": "v1", **group}
     for kind in release.kinds:
         for version in release.versions(kind):
             api_version = kind.api_version(version)

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nodeplug.kube.conversion import GROUP
 from nodeplug.model.errors import ConfigError
 
 Object = dict[str, Any]
-
-DRA_GROUP = "resource.k8s.io"
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,11 @@ class Kind:
 
 
 NODE = Kind("Node", "nodes", "", has_status=True)
-CLASS = Kind("DeviceClass", "deviceclasses", DRA_GROUP, counts_generations=True)
+CLASS = Kind("DeviceClass", "deviceclasses", GROUP, counts_generations=True)
 CLAIM = Kind(
     "ResourceClaim",
     "resourceclaims",
-    DRA_GROUP,
+    GROUP,
     namespaced=True,
     has_status=True,
     selectable=("metadata.name", "metadata.namespace"),
@@ -42,7 +41,7 @@ CLAIM = Kind(
 SLICE = Kind(
     "ResourceSlice",
     "resourceslices",
-    DRA_GROUP,
+    GROUP,
     counts_generations=True,
     selectable=("metadata.name", "spec.nodeName", "spec.driver"),
 )

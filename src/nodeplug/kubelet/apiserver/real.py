@@ -9,9 +9,10 @@ import socket
 from typing import TYPE_CHECKING
 
 from nodeplug.host.files import remove, write_atomically
+from nodeplug.kube.conversion import GROUP
 from nodeplug.kube.errors import ApiError
 from nodeplug.kubelet.apiserver.base import ApiServer, Change, Objects, namespace_of
-from nodeplug.kubelet.apiserver.kinds import DRA_GROUP, Kind, Object, Release
+from nodeplug.kubelet.apiserver.kinds import Kind, Object, Release
 from nodeplug.kubelet.apiserver.programs import Program
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ class RealApiServer(ApiServer):
         """Any namespace may ask for admin access, as in the embedded API server."""
         labels = {
             "resource.kubernetes.io/admin-access": "true",
-            f"{DRA_GROUP}/admin-access": "true",
+            f"{GROUP}/admin-access": "true",
         }
         body = {"metadata": {"name": name, "labels": labels}}
         namespaces = self._client.collection("v1", "namespaces")
@@ -172,8 +173,7 @@ class RealApiServer(ApiServer):
             "--service-cluster-ip-range=192.0.2.0/24",
             "--endpoint-reconciler-type=none",
             "--feature-gates=" + ",".join(f"{gate}={on}" for gate, on in gates.items()),
-            "--runtime-config="
-            + ",".join(f"{DRA_GROUP}/{v}={on}".lower() for v, on in served.items()),
+            "--runtime-config=" + ",".join(f"{GROUP}/{v}={on}".lower() for v, on in served.items()),
         )
 
     async def _wait_until_ready(self, server: Program) -> None:

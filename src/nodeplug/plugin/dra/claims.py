@@ -14,6 +14,7 @@ from nodeplug.kube.conversion import Object
 from nodeplug.model.allocation import NO_EDITS, Allocation, Edits
 from nodeplug.model.devices import Device
 from nodeplug.model.errors import DriverError, PrepareError
+from nodeplug.model.names import full_name
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra import transitions
 from nodeplug.plugin.dra.config import ConfigSchema, InvalidConfig
@@ -105,9 +106,7 @@ class Claims:
             await self._store.write(record)
         for request in record.requests:
             for name in {grant.device.resource for grant in request.grants}:
-                context.metrics.add(
-                    ALLOCATIONS, name if "/" in name else f"{self._driver.name}/{name}"
-                )
+                context.metrics.add(ALLOCATIONS, full_name(name, self._driver.name))
         log.info("prepared claim %s: %s", record.title, _summary(record))
         return record
 
