@@ -1,15 +1,11 @@
 """Whether the plugin is ready, and if not, why."""
 
-import asyncio
-
 
 class Status:
     """Each part of the plugin keeps its own reason, under a key of its choice."""
 
     def __init__(self) -> None:
         self._reasons: dict[str, str] = {}
-        self._ready = asyncio.Event()
-        self._ready.set()
 
     @property
     def ready(self) -> bool:
@@ -32,12 +28,4 @@ class Status:
             del self._reasons[key]
         else:
             self._reasons[key] = reason
-        if self._reasons:
-            self._ready.clear()
-        else:
-            self._ready.set()
         return True
-
-    async def wait_ready(self) -> None:
-        while not self.ready:
-            await self._ready.wait()

@@ -55,7 +55,7 @@ class ClaimStore:
                 if first:
                     self._signed = False
                     self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-                    await self._lock.__aenter__()
+                    await self._lock.acquire()
                 self._users += 1
                 stack.callback(self._leave)
                 if first and (signature := self._lock.path.read_bytes()) != self._indexed_at:
