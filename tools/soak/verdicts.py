@@ -99,9 +99,7 @@ def excuses_of_hooks(journal, lives, now):
                 yield Excuse(Harm.NO_TURN, lanes, *slow)
             elif begun.subject.startswith(lanes):
                 yield Excuse(Harm.NO_TURN, lanes, *slow, naming=begun.devices[0])
-                if (
-                    begun.hook == "prepare"
-                ):  # its pod is rejected, so the next is sent to its device
+                if begun.hook == "prepare":  # its pod is rejected, so the next gets its device
                     yield Excuse(Harm.NO_OFFER, lanes, *slow, naming="Available: 0")
 
 

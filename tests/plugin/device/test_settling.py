@@ -1,95 +1,84 @@
 """Kubelet 1.34 panics if an Allocate succeeds for a device that is not in the list that it has."""
 
 import asyncio
-import threading
 
 import pytest
 
-from nodeplug import Device, Driver, Timeouts
-from nodeplug.harness import Harness
+from nodeplug import Timeouts
 from nodeplug.kubelet.errors import PodError
 from nodeplug.plugin.device import settling
+from tests.plugin.rig import NAME, Listed, devices
 from tools.waiting import eventually
 
-CARD = "cards.test/card"
 LONG = 3600
+WITHOUT_A = devices("other", healthy=False)
+WITH_A = [*WITHOUT_A, *devices("a")]
 
 
-class Cards(Driver):
-    name = "cards.test"
+class Gated(Listed):
     timeouts = Timeouts(allocate=LONG, pre_start=LONG, stuck=2 * LONG)
 
-    def __init__(self):
-        self.plugged = True
-        self.begun, self.may_end = threading.Event(), threading.Event()
-
-    def discover(self):
-        yield Device("other", resource="card", healthy=False)
-        if self.plugged:
-            yield Device("a", resource="card")
+    def __init__(self, gate):
+        super().__init__(*WITH_A)
+        self.gate = gate
 
     def prepare(self, allocation):
-        self.begun.set()
-        self.may_end.wait(30)
+        self.gate.block()
 
 
 @pytest.fixture
-async def kubelet():
-    async with Harness(timeout=30) as kubelet:
-        yield kubelet
+async def driver(rig):
+    await rig.serve(driver := Gated(rig.gate()))
+    return driver
 
 
-def is_listed(kubelet):
-    return "a" in kubelet.resources[CARD].devices
+async def listed_are(rig, found):
+    ids = {device.id for device in found}
+    await rig.wait_until(lambda: set(rig.resources[NAME].devices) == ids, "the new list")
 
 
-async def plug(kubelet, cards, plugged):
-    cards.plugged = plugged
-    cards.rescan()
-    await kubelet.wait_until(lambda: is_listed(kubelet) == plugged, "the new list")
+async def start_pod_and_change(rig, driver, *lists):
+    pod = asyncio.create_task(rig.run_pod({NAME: 1}))
+    await driver.gate.reached.wait()
+    for found in lists:
+        driver.change(found)
+        await listed_are(rig, found)
+    return pod
 
 
-async def test_an_allocate_fails_if_its_device_goes_meanwhile(kubelet):
-    await kubelet.serve(cards := Cards())
-    pod = asyncio.create_task(kubelet.run_pod({CARD: 1}))
-    await eventually(cards.begun.is_set)
-    await plug(kubelet, cards, False)
-    cards.may_end.set()
+async def test_an_allocate_fails_if_its_device_goes_meanwhile(rig, driver):
+    pod = await start_pod_and_change(rig, driver, WITHOUT_A)
+    driver.gate.open()
     with pytest.raises(PodError, match="'a' is no longer on offer"):
         await pod
 
 
 async def test_the_reply_does_not_overtake_the_list_that_brings_its_device_back(
-    kubelet, monkeypatch
+    rig, driver, monkeypatch
 ):
     monkeypatch.setattr(settling, "_SECONDS", 20)
-    await kubelet.serve(cards := Cards())
-    pod = asyncio.create_task(kubelet.run_pod({CARD: 1}))
-    await eventually(cards.begun.is_set)
-    await plug(kubelet, cards, False)
-    await plug(kubelet, cards, True)
-    began = kubelet.clock.now()
-    cards.may_end.set()
+    pod = await start_pod_and_change(rig, driver, WITHOUT_A, WITH_A)
+    began = rig.clock.now()
+    driver.gate.open()
 
     async def has_ended():
-        await kubelet.advance(1)
+        await rig.advance(1)
         return pod.done()
 
     await eventually(has_ended, pause=0.05)
     await pod
-    assert kubelet.clock.now() - began >= 20
+    assert rig.clock.now() - began >= 20
 
 
-async def test_a_list_without_the_device_does_not_overtake_the_reply(kubelet, monkeypatch):
+async def test_a_list_without_the_device_does_not_overtake_the_reply(rig, driver, monkeypatch):
     monkeypatch.setattr(settling, "_SECONDS", LONG)
-    served = await kubelet.serve(cards := Cards())
-    cards.may_end.set()
-    await kubelet.run_pod({CARD: 1})
-    cards.plugged = False
-    cards.rescan()
+    [served] = rig.plugins
+    driver.gate.open()
+    pod = await rig.run_pod({NAME: 1})
+    driver.change(WITHOUT_A)
     await eventually(lambda: "a" not in next(iter(served.snapshot.offers("device-plugin"))).devices)
-    await kubelet.delete_pod(kubelet.pods[0])
+    await rig.delete_pod(pod)
     with pytest.raises(PodError, match="unknown device 'a'"):  # so the kubelet still has it
-        await kubelet.run_pod({CARD: 1})
-    await kubelet.advance(LONG)
-    await kubelet.wait_until(lambda: not is_listed(kubelet), "the new list")
+        await rig.run_pod({NAME: 1})
+    await rig.advance(LONG)
+    await listed_are(rig, WITHOUT_A)
