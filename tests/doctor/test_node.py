@@ -12,6 +12,7 @@ import pytest
 from nodeplug.doctor.collectors import checkpoints, plugins
 from nodeplug.doctor.facts import GateSetting, Holding
 from nodeplug.doctor.rules import findings
+from nodeplug.host.locks import marking
 from nodeplug.wire.messages import cri_pb2 as cri
 from nodeplug.wire.messages import deviceplugin_pb2 as dp
 from nodeplug.wire.messages import podresources_pb2 as pods
@@ -180,6 +181,21 @@ def test_servers_that_never_answer_do_not_hold_up_the_rest(node):
     facts = node.collect(patience=0.3, node_name="node-1")
     assert ids(facts) == ["plugin-frozen", "too-slow"]
     assert {"api-server", "pod-resources", "runtime"} <= set(skipped(facts))
+
+
+def test_pods_are_not_listed_during_an_allocate(node):
+    node.socket(f"{PLUGINS}/a.sock", listening=False)
+    node.serve(f"{ROOT}/pod-resources/kubelet.sock", List=pods.ListPodResourcesResponse())
+    with marking(node.path(PLUGINS)):
+        assert "Allocate" in skipped(node.collect(patience=0.2))["pod-resources"]
+    assert "List" not in node.calls
+
+
+def test_pods_are_listed_once_the_allocate_has_ended(node, monkeypatch):
+    marks = [True, True, False]
+    monkeypatch.setattr(plugins, "is_marked", lambda directory: marks.pop(0))
+    node.serve(f"{ROOT}/pod-resources/kubelet.sock", List=pods.ListPodResourcesResponse())
+    assert (node.collect().pod_resources, marks) == ({}, [])
 
 
 def test_a_read_that_never_returns_is_abandoned(node, monkeypatch):

@@ -1,22 +1,16 @@
 """The real kubelet loses track of a device if pods are listed while its Allocate is under way."""
 
-import grpc
+import pytest
 
 from nodeplug.wire import methods
 from tools.cluster import wait_for
 from tools.slow_hardware import SlowHardware
 
 
-def list_pods(cluster):
-    """As a monitoring agent does."""
-    address = f"unix:{cluster.kubelet_root}/pod-resources/kubelet.sock"
-    with grpc.insecure_channel(address, [("grpc.default_authority", "localhost")]) as channel:
-        channel.unary_unary(methods.LIST_POD_RESOURCES.path)(b"", 10)
-
-
-def test_a_device_that_the_kubelet_lost_track_of_goes_to_no_second_pod(cluster):
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_device_that_the_kubelet_lost_track_of_goes_to_no_second_pod(cluster, restart):
     hardware = SlowHardware(cluster, "lost", "device-plugin", scale=2, devices=2, prepare=0.1)
-    hardware.serve()
+    served = hardware.serve()
     # While it admits a pod, the kubelet notices only the end of one that it is already stopping.
     script = "trap '' TERM; until test -e /gate/open; do sleep 0.05; done"
     volumes = [{"name": "gate", "hostPath": {"path": str(hardware.directory)}}]
@@ -34,12 +28,15 @@ def test_a_device_that_the_kubelet_lost_track_of_goes_to_no_second_pod(cluster):
     (hardware.directory / "open").touch()
 
     def has_forgotten():
-        list_pods(cluster)
+        cluster.ask_pod_resources(methods.LIST_POD_RESOURCES)
         return "Pods to be removed" in cluster.kubelet.log()[before:]
 
     wait_for(has_forgotten, "the kubelet to forget the pod that left")
     hardware.let_go("prepare")
     hardware.wait_running([holder])
+    if restart:
+        served.process.stop()
+        hardware.serve()
 
     # It asks for both and skips the scheduler, or the kubelet would pick the held one by chance.
     late = cluster.start_pod(None, "late", {hardware.resource: 2}, nodeName=cluster.node)

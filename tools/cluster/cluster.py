@@ -9,6 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import grpc
+
+from nodeplug.host.layout import POD_RESOURCES_SOCKET
 from tools.cluster import components, sandbox
 from tools.cluster.control_plane import ControlPlane
 from tools.cluster.process import Process
@@ -58,6 +61,13 @@ class Cluster(ControlPlane):
     def nodeplug(self, *args):
         argv = [NODEPLUG, *map(str, args)]
         return subprocess.run(argv, capture_output=True, text=True, timeout=110)
+
+    def ask_pod_resources(self, method):
+        """As a monitoring agent does."""
+        options = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
+        address = f"unix:{self.kubelet_root / POD_RESOURCES_SOCKET}"
+        with grpc.insecure_channel(address, options) as channel:
+            return method.response.FromString(channel.unary_unary(method.path)(b"", 10))
 
     def make_device(self, name, like="/dev/zero"):
         path = self.scratch / name

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import grpc
 
-from nodeplug.wire.messages import podresources_pb2
+from nodeplug.wire.methods import GET_ALLOCATABLE_RESOURCES
 from tools.cluster.cleanup import DEVICE_CHECKPOINT
 from tools.cluster.sandbox import shell
 from tools.soak.plugins import HookedDriver, LinkDriver, StickAgent
@@ -53,16 +53,12 @@ class Node:
 
     def listed(self):
         """The IDs of the kubelet's healthy devices, by resource."""
-        address = f"unix:{self.cluster.kubelet_root}/pod-resources/kubelet.sock"
-        options = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
-        with grpc.insecure_channel(address, options) as channel:
-            ask = channel.unary_unary("/v1.PodResourcesLister/GetAllocatableResources")
-            try:
-                reply = ask(b"", 10)
-            except grpc.RpcError as error:
-                return {"no answer": {error.details()}}
+        try:
+            reply = self.cluster.ask_pod_resources(GET_ALLOCATABLE_RESOURCES)
+        except grpc.RpcError as error:
+            return {"no answer": {error.details()}}
         listed = {}
-        for entry in podresources_pb2.AllocatableResourcesResponse.FromString(reply).devices:
+        for entry in reply.devices:
             listed.setdefault(entry.resource_name, set()).update(entry.device_ids)
         return listed
 

@@ -1,30 +1,27 @@
 """tests/e2e/test_reservations.py shows the kubelet's fault that these guard against."""
 
 import asyncio
+import math
 
 import pytest
 
-from nodeplug import Device, DeviceNode, Driver
-from nodeplug.harness import Harness
+from nodeplug import DeviceNode, NodeplugError
 from nodeplug.host.locks import is_marked, marking
 from nodeplug.kubelet.device_manager import DeviceManager
 from nodeplug.kubelet.errors import PodError
 from nodeplug.plugin.device import reservations
 from nodeplug.plugin.holders import releasing
+from nodeplug.plugin.holders.ledger import Holdings, Ledger
+from tests.plugin.rig import NAME, Listed, devices
 from tools.waiting import eventually
 
-CARD = {"cards.test/card": 1}
+ONE = {NAME: 1}
 
 
-class Cards(Driver):
-    name = "cards.test"
-
-    def __init__(self):
-        self.prepared, self.marked = 0, []
-
-    def discover(self):
-        for id_ in "ab":
-            yield Device(id_, resource="card", nodes=[DeviceNode("/dev/null", f"/dev/{id_}")])
+class Preparing(Listed):
+    def __init__(self, directory):
+        super().__init__(*devices(*"abc", nodes=[DeviceNode("/dev/null")]))
+        self.directory, self.prepared, self.marked = directory, 0, []
 
     def prefer(self, available, required, count):
         self.marked.append(is_marked(self.directory))
@@ -36,49 +33,78 @@ class Cards(Driver):
 
 
 @pytest.fixture
-async def kubelet():
-    async with Harness(timeout=30) as kubelet:
-        yield kubelet
-
-
-@pytest.fixture
-async def cards(kubelet, monkeypatch):
+async def driver(rig, monkeypatch):
+    """Each of its Allocates counts as slow."""
     monkeypatch.setattr(reservations, "_QUICK_SECONDS", -1)
-    driver = Cards()
-    driver.directory = kubelet.plugin_directory
-    await kubelet.serve(driver)
+    await rig.serve(driver := Preparing(rig.plugin_directory))
     return driver
 
 
-async def test_a_held_device_is_refused_and_a_freed_one_is_not(kubelet, cards, monkeypatch):
-    holder = await kubelet.run_pod(CARD)
-
+def lose_track_of_a(monkeypatch):
     async def pick_as_if_free(*_):
         return ["a"]
 
     monkeypatch.setattr(DeviceManager, "_pick", pick_as_if_free)
+
+
+async def assert_refused(rig, holder):
     with pytest.raises(PodError, match=f"'a' belongs to the pod default/{holder.name}"):
-        await kubelet.run_pod(CARD)
-    assert cards.prepared == 1
-    await kubelet.delete_pod(holder)
-    await kubelet.run_pod(CARD)
-    assert cards.prepared == 2
+        await rig.run_pod(ONE)
 
 
-async def test_without_pod_resources_pods_still_start(kubelet, cards):
-    await kubelet.delete_pod(await kubelet.run_pod(CARD))
-    (kubelet.root / "pod-resources" / "kubelet.sock").unlink()
-    await kubelet.run_pod(CARD)
-    assert cards.prepared == 2
+async def test_a_held_device_is_refused_and_a_freed_one_is_not(rig, driver, monkeypatch):
+    holder = await rig.run_pod(ONE)
+    lose_track_of_a(monkeypatch)
+    await assert_refused(rig, holder)
+    assert driver.prepared == 1
+    await rig.delete_pod(holder)
+    await rig.run_pod(ONE)
+    assert driver.prepared == 2
 
 
-async def test_other_processes_can_tell_that_an_allocate_is_under_way(kubelet, cards):
-    await kubelet.run_pod(CARD)
-    assert cards.marked == [True, True]
-    assert not is_marked(kubelet.plugin_directory)
+@pytest.mark.parametrize("pods_between", [0, 1])
+async def test_a_held_device_is_refused_after_a_restart(rig, driver, monkeypatch, pods_between):
+    holder = await rig.run_pod(ONE)
+    await rig.plugins[0].restart()
+    for _ in range(pods_between):
+        await rig.run_pod(ONE)
+    lose_track_of_a(monkeypatch)
+    await assert_refused(rig, holder)
 
 
-async def test_pods_are_not_listed_while_any_plugin_allocates(kubelet, cards, monkeypatch):
+async def test_a_damaged_checkpoint_leaves_every_device_in_doubt(rig, driver, monkeypatch):
+    holder = await rig.run_pod(ONE)
+    await rig.plugins[0].restart()
+    monkeypatch.setattr(Ledger, "read", lambda _: Holdings(unknown=[NodeplugError("damaged")]))
+    lose_track_of_a(monkeypatch)
+    await assert_refused(rig, holder)
+
+
+async def test_a_check_earns_the_next_one(rig, driver, monkeypatch):
+    """Its own listing can make the kubelet lose track, however quick the Allocate."""
+    await rig.delete_pod(await rig.run_pod(ONE))
+    monkeypatch.setattr(reservations, "_QUICK_SECONDS", math.inf)
+    holder = await rig.run_pod(ONE)
+    lose_track_of_a(monkeypatch)
+    await assert_refused(rig, holder)
+
+
+async def test_without_pod_resources_pods_start_after_one_warning(rig, driver, monkeypatch, caplog):
+    await rig.delete_pod(await rig.run_pod(ONE))
+    monkeypatch.setattr(reservations, "_QUICK_SECONDS", math.inf)
+    (rig.root / "pod-resources" / "kubelet.sock").unlink()
+    for _ in range(2):
+        await rig.delete_pod(await rig.run_pod(ONE))
+    assert (driver.prepared, caplog.text.count("trusting the kubelet")) == (3, 1)
+
+
+async def test_other_processes_can_tell_that_an_allocate_is_under_way(rig, driver):
+    await rig.run_pod(ONE)
+    assert driver.marked == [True, True]
+    assert not is_marked(rig.plugin_directory)
+
+
+async def test_pods_are_not_listed_while_any_plugin_allocates(rig, driver, monkeypatch):
     looked, listed = asyncio.Event(), []
     ask = releasing.Releaser.ask_if_due
 
@@ -92,10 +118,10 @@ async def test_pods_are_not_listed_while_any_plugin_allocates(kubelet, cards, mo
 
     monkeypatch.setattr(releasing.Releaser, "ask_if_due", ask_at_once)
     monkeypatch.setattr(releasing.Releaser, "_release", release)
-    with marking(kubelet.plugin_directory):
-        await kubelet.run_pod(CARD)
-        cards.plugin.allocations()
+    with marking(rig.plugin_directory):
+        await rig.run_pod(ONE)
+        driver.plugin.allocations()
         await looked.wait()
         assert listed == []
-    (kubelet.plugin_directory / "kubelet_internal_checkpoint").touch()
+    (rig.plugin_directory / "kubelet_internal_checkpoint").touch()
     await eventually(lambda: listed)

@@ -159,6 +159,7 @@ class _Collection:
         survey = plugins.Survey(self._host, self._connections, patience)
         root = facts.kubelet_root
         registry = f"{root}/{layout.REGISTRY}"
+        pods = plugins.resources_of_pods(self._host, root, facts.plugin_directory, patience)
         (
             facts.device_sockets,
             facts.registration_sockets,
@@ -166,7 +167,7 @@ class _Collection:
         ) = await asyncio.gather(
             read("device-plugins", survey.run("device-plugin", facts.plugin_directory, root)),
             read("plugins-registry", survey.run("registration", registry, root)),
-            read("pod-resources", plugins.pod_resources(self._host, root, patience)),
+            read("pod-resources", pods),
         )
         for socket in facts.sockets:
             if socket.state == "denied":

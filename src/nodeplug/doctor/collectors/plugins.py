@@ -18,7 +18,8 @@ from typing import Literal
 from nodeplug.doctor.collectors.host import HostFiles, Unavailable
 from nodeplug.doctor.facts import DEVICE_PLUGIN, ProcessFact, Socket, SocketState
 from nodeplug.host import layout
-from nodeplug.wire import methods, sockets
+from nodeplug.host.locks import is_marked
+from nodeplug.wire import methods, pod_resources, sockets
 from nodeplug.wire.client import RpcClient
 from nodeplug.wire.errors import Code, RpcError
 
@@ -181,15 +182,14 @@ def _program(command: list[str]) -> str:
     return name
 
 
-async def pod_resources(
-    host: HostFiles, kubelet_root: str, patience: float
+async def resources_of_pods(
+    host: HostFiles, kubelet_root: str, plugin_directory: str, patience: float
 ) -> dict[str, list[str]]:
     path = f"{kubelet_root}/{layout.POD_RESOURCES_SOCKET}"
     try:
+        await _outwait_allocate(host.local(plugin_directory), patience)
         with dialable(host, path) as local:
-            os.stat(local)
-            async with RpcClient(local, max_receive=64 << 20) as client:
-                reply = await client.call(methods.LIST_POD_RESOURCES, timeout=patience)
+            reply = await pod_resources.list_pods(local, patience)
     except (OSError, RpcError) as error:
         reason = error.strerror if isinstance(error, OSError) else error.code.name
         raise Unavailable(
@@ -201,3 +201,14 @@ async def pod_resources(
         )
         for pod in reply.pod_resources
     }
+
+
+async def _outwait_allocate(plugin_directory: Path, patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while is_marked(plugin_directory):
+        if time.monotonic() > deadline:
+            raise Unavailable(
+                "A plugin is in a slow Allocate, and listing pods now could make the kubelet "
+                "lose track of its device. Run the doctor again when it has ended."
+            )
+        await asyncio.sleep(0.05)

@@ -1,22 +1,21 @@
 """Guards against a fault of the kubelet that gives one device to two pods.
 
-If a pod ends while an Allocate is under way, and anybody then lists pod-resources, the kubelet
-takes the devices of that Allocate for free, though their pod gets them (kubernetes#137534).
-So nodeplug lists no pods meanwhile. Other programs do, so the next Allocate is checked too.
+It needs a pod to end during an Allocate, and somebody to call `pod_resources.list_pods`. So
+nodeplug lists no pods meanwhile. Other programs do, so later Allocates are checked too.
 """
 
+import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import AsyncIterator, Sequence
 
 from nodeplug.host import layout
 from nodeplug.host.locks import marking
 from nodeplug.model.errors import PrepareError
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.holders.releasing import MAX_REPLY_BYTES, listed_holders
-from nodeplug.wire import methods
-from nodeplug.wire.client import RpcClient
+from nodeplug.plugin.holders.releasing import held_devices
+from nodeplug.plugin.hooks.driver import defines
+from nodeplug.wire import pod_resources
 from nodeplug.wire.errors import RpcError
 
 log = logging.getLogger(__name__)
@@ -30,18 +29,32 @@ class Reservations:
         self._context = context
         self._resource = resource
         self._doubtful: set[str] = set()
+        self._knows_the_past = not defines(context.driver, "prepare")
 
     @contextlib.asynccontextmanager
     async def allocating(self, ids: Sequence[str]) -> AsyncIterator[None]:
         clock = self._context.clock
         with marking(self._context.settings.plugin_directory):
+            began = clock.now()
+            if not self._knows_the_past:
+                await self._doubt_held(ids)
             if not self._doubtful.isdisjoint(ids):
                 await self._refuse_held(ids)
-            began = clock.now()
             yield
-            self._doubtful.difference_update(ids)
             if clock.now() - began > _QUICK_SECONDS:
                 self._doubtful.update(ids)
+
+    async def _doubt_held(self, asked_for: Sequence[str]) -> None:
+        """An earlier instance may have been slow with any device in the kubelet's checkpoint."""
+        context = self._context
+        with contextlib.suppress(TimeoutError):
+            async with context.clock.timeout(_CALL_SECONDS):
+                holdings = await asyncio.to_thread(context.ledger.read)
+            held = held_devices(holdings.all, context.driver.name)
+            self._doubtful.update(id_ for name, id_ in held if name == self._resource)
+            self._knows_the_past = not holdings.unknown
+        if not self._knows_the_past:
+            self._doubtful.update(asked_for)
 
     async def _refuse_held(self, ids: Sequence[str]) -> None:
         """A failed Allocate also has the kubelet count its devices anew.
@@ -49,14 +62,14 @@ class Reservations:
         The list omits init containers, whose devices their own pod may rightly get again.
         """
         socket = self._context.settings.kubelet_root / layout.POD_RESOURCES_SOCKET
+        self._doubtful.update(ids)  # for good, since this listing can set the fault off too
         try:
-            os.stat(socket)
-            async with RpcClient(socket, max_receive=MAX_REPLY_BYTES) as client:
-                reply = await client.call(methods.LIST_POD_RESOURCES, timeout=_CALL_SECONDS)
+            holders = pod_resources.holders(await pod_resources.list_pods(socket, _CALL_SECONDS))
         except (OSError, RpcError) as error:
             log.warning("trusting the kubelet that %s is free: %s", ", ".join(ids), error)
+            if isinstance(error, OSError):  # so nothing was listed
+                self._doubtful.difference_update(ids)
             return
-        holders = listed_holders(reply)
         for id_ in ids:
             if pod := holders.get((self._resource, id_)):
                 raise PrepareError(

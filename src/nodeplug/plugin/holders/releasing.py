@@ -8,7 +8,6 @@ import logging
 import math
 import os
 from collections.abc import Iterable
-from typing import Any
 
 from nodeplug.host import layout
 from nodeplug.host.locks import is_marked
@@ -17,14 +16,12 @@ from nodeplug.model.errors import with_fix
 from nodeplug.model.names import full_name
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.holders.ledger import Holdings
-from nodeplug.wire import methods
-from nodeplug.wire.client import RpcClient
+from nodeplug.wire import pod_resources
 from nodeplug.wire.errors import RpcError
 
 log = logging.getLogger(__name__)
 
 _CALL_SECONDS = 5
-MAX_REPLY_BYTES = 64 << 20
 _PATIENCE_SECONDS = 20  # a kubelet that starts opens this socket last
 _RESEND_SECONDS = 60  # when nothing has changed: each list costs the kubelet a write to disk
 
@@ -36,17 +33,6 @@ def held_devices(allocations: Iterable[Allocation], domain: str) -> set[tuple[st
         for allocation in allocations
         if allocation.api == "device-plugin"
         for device in allocation.devices
-    }
-
-
-def listed_holders(reply: Any) -> dict[tuple[str, str], str]:
-    """By resource and ID, the pods in a reply of pod-resources. It omits init containers."""
-    return {
-        (devices.resource_name, id_): f"{pod.namespace}/{pod.name}"
-        for pod in reply.pod_resources
-        for container in pod.containers
-        for devices in container.devices
-        for id_ in devices.device_ids
     }
 
 
@@ -72,13 +58,10 @@ class Releaser:
         served: set[str] = set()
         try:
             os.stat(self._socket)
-            if held or foreign:
-                async with RpcClient(self._socket, max_receive=MAX_REPLY_BYTES) as client:
-                    # Not during an Allocate: device/reservations.py says why.
-                    if held and not is_marked(context.settings.plugin_directory):
-                        await self._release(client, held)
-                    if foreign:
-                        served = foreign & await _with_devices(client)
+            if held and not is_marked(context.settings.plugin_directory):
+                await self._release(held)
+            if foreign:
+                served = foreign & await self._with_running_plugins()
             self._silent_since = None
         except OSError as error:
             self._unanswered(str(error.strerror))
@@ -88,16 +71,23 @@ class Releaser:
             ledger.served_by_others = frozenset(served)
             context.driver.rescan()
 
-    async def _release(self, client: RpcClient, held: set[tuple[str, str]]) -> None:
-        reply = await client.call(methods.LIST_POD_RESOURCES, timeout=_CALL_SECONDS)
+    async def _release(self, held: set[tuple[str, str]]) -> None:
+        reply = await pod_resources.list_pods(self._socket, _CALL_SECONDS)
         pods = {(pod.namespace, pod.name) for pod in reply.pod_resources}
-        unlisted = held - listed_holders(reply).keys()  # the checkpoint will tell which have ended
+        unlisted = held - pod_resources.holders(reply).keys()  # the checkpoint tells which ended
         now, state = self._context.clock.now(), (pods, unlisted, self._ledger.resends.copy())
         if unlisted and (state != self._resent_for or now > self._resent_at + _RESEND_SECONDS):
             self._resent_at = now
             for resend in self._ledger.resends:
                 resend()
         self._resent_for = state
+
+    async def _with_running_plugins(self) -> set[str]:
+        try:
+            return await pod_resources.resources_with_devices(self._socket, _CALL_SECONDS)
+        except RpcError as error:
+            log.debug("taking no other device plugin for running: %s", error)
+            return set()
 
     def _unanswered(self, reason: str) -> None:
         now = self._context.clock.now()
@@ -117,13 +107,3 @@ class Releaser:
                     "gets a device from a device plugin",
                 ),
             )
-
-
-async def _with_devices(client: RpcClient) -> set[str]:
-    """The resources that have a healthy device, and so a running plugin."""
-    try:
-        reply = await client.call(methods.GET_ALLOCATABLE_RESOURCES, timeout=_CALL_SECONDS)
-    except RpcError as error:  # before 1.23 it is behind a feature gate
-        log.debug("taking no other device plugin for running: %s", error)
-        return set()
-    return {devices.resource_name for devices in reply.devices}
