@@ -108,8 +108,15 @@ def test_an_unknown_line_carries_no_secret():
         'E0110 10:00:00.000000 1 kubelet.go:1] "Image garbage collection failed once."',
         'W0110 10:00:00.000000 1 a.go:1] "This flag is deprecated"',
         'E0110 10:00:00.000000 1 cpu_manager.go:394] "RemoveStaleState: removing container"',
-        'I0110 10:00:00.000000 1 event.go:389] "Event occurred" type="Warning" reason="CgroupV1" '
-        'message="cgroup v1 support is in maintenance mode, please migrate to cgroup v2"',
+        *(
+            'I0110 10:00:00.000000 1 event.go:389] "Event occurred" type="Warning" '
+            f'reason="CgroupV1" message="{message}"'
+            for message in (
+                "Cgroup v1 support is in maintenance mode, please migrate to Cgroup v2.",
+                "cgroup v1 support is in maintenance mode, please migrate to cgroup v2",
+                "cgroup v1 detected. cgroup v1 support is deprecated and will be removed",
+            )
+        ),
         "2025/01/10 10:00:00 Registered device plugin, error: <nil>",
         "NAME   READY   STATUS    RESTARTS   AGE\napp    1/1     Running   0          9m",
         NODE.format("1k", "1k"),
