@@ -72,6 +72,12 @@ def run_in_cluster(argv, profile, logs):
         return sandbox.run_in_sandbox(argv, environment, LIMIT_SECONDS), time.monotonic() - started
 
 
+def label(name):
+    """With someone's own programs, the profile's name is not the release that runs."""
+    profile = PROFILES.get(name)
+    return f"{name} on 1.{profile.minor}" if profile and profile.programs else name
+
+
 def main(work):
     options, pytest_args = parse_arguments()
     if options.install:
@@ -91,7 +97,7 @@ def main(work):
     if needs_images and image.ARCHIVE_VARIABLE not in os.environ:
         results["images"] = build_images(work)
     for name in groups:
-        print(f"\ncluster: {name}", flush=True)
+        print(f"\ncluster: {label(name)}", flush=True)
         if name == NO_CLUSTER:
             results[name] = run_without_cluster([*PYTEST, *TWO_AT_A_TIME, *arguments])
         else:
@@ -101,8 +107,8 @@ def main(work):
 
     print()
     for name, (status, seconds) in results.items():
-        print(f"{name:<16} {'FAILED' if status else 'passed'} {seconds:5.0f} s")
-    print(f"{'in all':<23} {sum(seconds for _, seconds in results.values()):5.0f} s; logs: {logs}")
+        print(f"{label(name):<24} {'FAILED' if status else 'passed'} {seconds:5.0f} s")
+    print(f"{'in all':<31} {sum(seconds for _, seconds in results.values()):5.0f} s; logs: {logs}")
     return int(any(status for status, _ in results.values()))
 
 
