@@ -1,17 +1,18 @@
 """tests/e2e/test_reservations.py shows the kubelet's fault that these guard against."""
 
 import asyncio
-import math
 
 import pytest
 
 from nodeplug import DeviceNode, NodeplugError
 from nodeplug.host.locks import is_marked, marking
+from nodeplug.kubelet import Container
 from nodeplug.kubelet.device_manager import DeviceManager
 from nodeplug.kubelet.errors import PodError
 from nodeplug.plugin.device import reservations
 from nodeplug.plugin.holders import releasing
 from nodeplug.plugin.holders.ledger import Holdings, Ledger
+from nodeplug.wire import pod_resources
 from tests.plugin.rig import NAME, Listed, devices
 from tools.waiting import eventually
 
@@ -33,9 +34,7 @@ class Preparing(Listed):
 
 
 @pytest.fixture
-async def driver(rig, monkeypatch):
-    """Each of its Allocates counts as slow."""
-    monkeypatch.setattr(reservations, "_QUICK_SECONDS", -1)
+async def driver(rig):
     await rig.serve(driver := Preparing(rig.plugin_directory))
     return driver
 
@@ -62,40 +61,44 @@ async def test_a_held_device_is_refused_and_a_freed_one_is_not(rig, driver, monk
     assert driver.prepared == 2
 
 
-@pytest.mark.parametrize("pods_between", [0, 1])
-async def test_a_held_device_is_refused_after_a_restart(rig, driver, monkeypatch, pods_between):
+async def test_a_held_device_is_refused_after_a_restart(rig, driver, monkeypatch):
     holder = await rig.run_pod(ONE)
     await rig.plugins[0].restart()
-    for _ in range(pods_between):
-        await rig.run_pod(ONE)
     lose_track_of_a(monkeypatch)
     await assert_refused(rig, holder)
 
 
-async def test_a_damaged_checkpoint_leaves_every_device_in_doubt(rig, driver, monkeypatch):
+async def test_a_held_device_is_refused_though_the_checkpoint_is_damaged(rig, driver, monkeypatch):
     holder = await rig.run_pod(ONE)
-    await rig.plugins[0].restart()
     monkeypatch.setattr(Ledger, "read", lambda _: Holdings(unknown=[NodeplugError("damaged")]))
     lose_track_of_a(monkeypatch)
     await assert_refused(rig, holder)
 
 
-async def test_a_check_earns_the_next_one(rig, driver, monkeypatch):
-    """Its own listing can make the kubelet lose track, however quick the Allocate."""
-    await rig.delete_pod(await rig.run_pod(ONE))
-    monkeypatch.setattr(reservations, "_QUICK_SECONDS", math.inf)
+async def test_handing_on_a_device_lists_no_pods(rig, driver, monkeypatch):
+    """That would make the kubelet lose track of it, if another pod had just ended."""
+    during_allocate, list_pods = [], pod_resources.list_pods
+
+    async def watched(*arguments):
+        during_allocate.append(is_marked(rig.plugin_directory))
+        return await list_pods(*arguments)
+
+    monkeypatch.setattr(pod_resources, "list_pods", watched)
+    monkeypatch.setattr(reservations, "_CALL_SECONDS", 30)
     holder = await rig.run_pod(ONE)
-    lose_track_of_a(monkeypatch)
-    await assert_refused(rig, holder)
+    await rig.plugins[0].restart()
+    await rig.delete_pod(holder)
+    await rig.run_pod(ONE)
+    assert (driver.prepared, any(during_allocate)) == (2, False)
 
 
-async def test_without_pod_resources_pods_start_after_one_warning(rig, driver, monkeypatch, caplog):
-    await rig.delete_pod(await rig.run_pod(ONE))
-    monkeypatch.setattr(reservations, "_QUICK_SECONDS", math.inf)
-    (rig.root / "pod-resources" / "kubelet.sock").unlink()
-    for _ in range(2):
-        await rig.delete_pod(await rig.run_pod(ONE))
-    assert (driver.prepared, caplog.text.count("trusting the kubelet")) == (3, 1)
+@pytest.mark.parametrize("has_pod_resources", [True, False])
+async def test_a_pod_gets_its_init_containers_device_again(rig, driver, has_pod_resources):
+    if not has_pod_resources:
+        (rig.root / "pod-resources" / "kubelet.sock").unlink()
+    containers = [Container("first", resources=ONE, init=True), Container("main", resources=ONE)]
+    await rig.run_pod(containers=containers)
+    assert driver.prepared == 2
 
 
 async def test_other_processes_can_tell_that_an_allocate_is_under_way(rig, driver):

@@ -57,6 +57,12 @@ def is_being_served(settings: Settings, resource: str) -> bool:
         lock.release()
 
 
+def checkpoint_revision(settings: Settings) -> object:
+    """It changes when the kubelet writes. Raises OSError."""
+    status = (settings.plugin_directory / layout.DEVICE_CHECKPOINT).stat()
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
 class CheckpointReader:
     def __init__(self, driver: str, settings: Settings) -> None:
         self._driver = driver
@@ -88,8 +94,7 @@ class CheckpointReader:
         return "/" not in resource or was_offered_by(self._driver, self._settings, resource)
 
     def _refresh(self) -> None:
-        status = self._path.stat()
-        if (revision := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._revision:
+        if (revision := checkpoint_revision(self._settings)) != self._revision:
             data = self._path.read_bytes()
             # A node where nothing is held is spared the decoder's memory.
             empty = b'"PodDeviceEntries":null' in data or b'"PodDeviceEntries":[]' in data

@@ -1,7 +1,8 @@
 """Guards against a fault of the kubelet that gives one device to two pods.
 
 It needs a pod to end during an Allocate, and somebody to call `pod_resources.list_pods`. So
-nodeplug lists no pods meanwhile. Other programs do, so later Allocates are checked too.
+nodeplug lists no pods meanwhile. Other programs do, so a driver whose Allocate takes time checks
+that each device is free.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ from nodeplug.host import layout
 from nodeplug.host.locks import marking
 from nodeplug.model.errors import PrepareError
 from nodeplug.plugin.context import Context
+from nodeplug.plugin.device.held import checkpoint_revision
 from nodeplug.plugin.holders.releasing import held_devices
 from nodeplug.plugin.hooks.driver import defines
 from nodeplug.wire import pod_resources
@@ -20,55 +22,54 @@ from nodeplug.wire.errors import RpcError
 
 log = logging.getLogger(__name__)
 
-_QUICK_SECONDS = 0.05  # too short for both to happen but by rare chance, so it earns no check
 _CALL_SECONDS = 2
+_POLL_SECONDS = 0.002
 
 
 class Reservations:
     def __init__(self, context: Context, resource: str) -> None:
         self._context = context
         self._resource = resource
-        self._doubtful: set[str] = set()
-        self._knows_the_past = not defines(context.driver, "prepare")
 
     @contextlib.asynccontextmanager
     async def allocating(self, ids: Sequence[str]) -> AsyncIterator[None]:
-        clock = self._context.clock
+        driver = self._context.driver
         with marking(self._context.settings.plugin_directory):
-            began = clock.now()
-            if not self._knows_the_past:
-                await self._doubt_held(ids)
-            if not self._doubtful.isdisjoint(ids):
+            takes_time = defines(driver, "prepare") or defines(driver, "reset")
+            if takes_time and not await self._are_free_in_fresh_checkpoint(ids):
                 await self._refuse_held(ids)
             yield
-            if clock.now() - began > _QUICK_SECONDS:
-                self._doubtful.update(ids)
 
-    async def _doubt_held(self, asked_for: Sequence[str]) -> None:
-        """An earlier instance may have been slow with any device in the kubelet's checkpoint."""
+    async def _are_free_in_fresh_checkpoint(self, ids: Sequence[str]) -> bool:
+        """It names pods that have ended, until a list from us has the kubelet write it again."""
         context = self._context
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(TimeoutError, OSError):
             async with context.clock.timeout(_CALL_SECONDS):
-                holdings = await asyncio.to_thread(context.ledger.read)
-            held = held_devices(holdings.all, context.driver.name)
-            self._doubtful.update(id_ for name, id_ in held if name == self._resource)
-            self._knows_the_past = not holdings.unknown
-        if not self._knows_the_past:
-            self._doubtful.update(asked_for)
+                if await self._are_free_in_checkpoint(ids):
+                    return True
+                stale = checkpoint_revision(context.settings)
+                for resend in context.ledger.resends:
+                    resend()
+                while checkpoint_revision(context.settings) == stale:
+                    await context.clock.sleep(_POLL_SECONDS)
+                return await self._are_free_in_checkpoint(ids)
+        return False
+
+    async def _are_free_in_checkpoint(self, ids: Sequence[str]) -> bool:
+        holdings = await asyncio.to_thread(self._context.ledger.read)
+        held = held_devices(holdings.all, self._context.driver.name)
+        return not holdings.unknown and held.isdisjoint((self._resource, id_) for id_ in ids)
 
     async def _refuse_held(self, ids: Sequence[str]) -> None:
-        """A failed Allocate also has the kubelet count its devices anew.
+        """The last resort, as it lists pods. A failed Allocate has the kubelet count anew.
 
         The list omits init containers, whose devices their own pod may rightly get again.
         """
         socket = self._context.settings.kubelet_root / layout.POD_RESOURCES_SOCKET
-        self._doubtful.update(ids)  # for good, since this listing can set the fault off too
         try:
             holders = pod_resources.holders(await pod_resources.list_pods(socket, _CALL_SECONDS))
         except (OSError, RpcError) as error:
             log.warning("trusting the kubelet that %s is free: %s", ", ".join(ids), error)
-            if isinstance(error, OSError):  # so nothing was listed
-                self._doubtful.difference_update(ids)
             return
         for id_ in ids:
             if pod := holders.get((self._resource, id_)):
