@@ -21,7 +21,7 @@ ONE = {NAME: 1}
 
 class Preparing(Listed):
     def __init__(self, directory):
-        super().__init__(*devices(*"abc", nodes=[DeviceNode("/dev/null")]))
+        super().__init__(*devices("a", "b", nodes=[DeviceNode("/dev/null")]))
         self.directory, self.prepared, self.marked = directory, 0, []
 
     def prefer(self, available, required, count):
@@ -90,6 +90,13 @@ async def test_handing_on_a_device_lists_no_pods(rig, driver, monkeypatch):
     await rig.delete_pod(holder)
     await rig.run_pod(ONE)
     assert (driver.prepared, any(during_allocate)) == (2, False)
+
+
+async def test_without_pod_resources_pods_still_start(rig, driver):
+    await rig.delete_pod(await rig.run_pod(ONE))
+    (rig.root / "pod-resources" / "kubelet.sock").unlink()
+    await rig.run_pod(ONE)
+    assert driver.prepared == 2
 
 
 @pytest.mark.parametrize("has_pod_resources", [True, False])
