@@ -1,5 +1,6 @@
 """What the two APIs are given to work with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nodeplug.host.clock import Clock
@@ -27,6 +28,7 @@ class Context:
     metrics: Metrics
     clock: Clock
     boot_id: str
+    require_cdi: Callable[[], None] = lambda: None  # raises PrepareError if CDI will not work
 
     def dra_deadline(self) -> float:
         return self.clock.now() + self.driver.timeouts.dra

@@ -29,6 +29,7 @@ class Settings:
     kubeconfig: Path | None = None
     listen: str | None = None
     device_metadata: bool = False
+    dry_run: bool = False  # set by `scan` and `try`
 
     def __post_init__(self) -> None:
         if self.api not in APIS:

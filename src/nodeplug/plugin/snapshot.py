@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from nodeplug.model.devices import Api, CounterSet, Device, Resource
-from nodeplug.model.errors import DriverError
+from nodeplug.model.errors import DriverError, Reason
 from nodeplug.model.names import full_name, resource_name_problem
 
 
@@ -17,6 +17,8 @@ class Offer:
     api: Api
     devices: Mapping[str, Device]
     withheld: frozenset[str] = frozenset()  # the IDs of those that no further pod should get
+    # By ID, those that cannot be prepared. They are not listed, and a request for one is refused.
+    unusable: Mapping[str, Reason] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ def attach_handle(
         lambda resource: is_being_served(settings, resource),
     )
     handle = PluginHandle(
+        dry_run=settings.dry_run or not serving,
         node_name=settings.node_name,
         cdi_directory=settings.cdi_directory,
         kubeconfig=settings.kubeconfig,

@@ -19,11 +19,13 @@ class PluginHandle:
 
     node_name, kubeconfig: as given to `serve`, or None.
     cdi_directory: where the container runtime looks for CDI specs.
+    dry_run: true under `scan` and `try`, which may run beside the real instance: destroy nothing.
     """
 
     def __init__(
         self,
         *,
+        dry_run: bool,
         node_name: str | None,
         cdi_directory: Path,
         kubeconfig: Path | None,
@@ -31,6 +33,7 @@ class PluginHandle:
         ledger: Ledger,
         updates: StatusUpdates,
     ) -> None:
+        self.dry_run = dry_run
         self.node_name = node_name
         self.cdi_directory = cdi_directory
         self.kubeconfig = kubeconfig
