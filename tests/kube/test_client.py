@@ -260,3 +260,35 @@ def test_an_unusable_kubeconfig_is_one_clear_error(tmp_path, text):
 def test_no_credentials_is_one_clear_error():
     with pytest.raises(ConfigError, match="no credentials"):
         ApiClient.load()
+
+
+def ok(body):
+    return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+
+
+@pytest.mark.parametrize(
+    ("api_version", "plural", "hostile"),
+    [
+        ("resource.k8s.io/v1", "resourceclaims", b'"spec":{"opaque":{"parameters":{"a":%s}}}'),
+        ("resource.k8s.io/v1", "resourceclaims", b'"status":{"devices":[{"data":{"a":%s}}]}'),
+        ("v1", "pods", b'"metadata":{"managedFields":[{"fieldsV1":{"a":%s}}]}'),
+    ],
+)
+@pytest.mark.parametrize("value", [b"[" * 5000 + b"]" * 5000, b'"\\ud800"'], ids=["deep", "text"])
+async def test_one_hostile_item_hides_no_other(api_version, plural, hostile, value):
+    body = b'{"items":[{%s},{"metadata":{"name":"innocent"}}]}' % (hostile % value)
+    async with answering(ok(body)) as client:
+        items = (await client.collection(api_version, plural).list()).items
+    assert [len(items), items[1]["metadata"]["name"]] == [2, "innocent"]
+
+
+async def test_pages_shrink_to_fit_large_objects(client, monkeypatch):
+    monkeypatch.setattr(client_module, "_PAGE_BYTES", 5000)
+    classes = client.collection("resource.k8s.io/v1", "deviceclasses")
+    names = [f"class-{i}" for i in range(9)]
+    for name in names:
+        metadata = {"name": name, "annotations": {"a": "x" * (6000 if name[-1] == "4" else 1500)}}
+        await classes.create({"kind": "DeviceClass", "metadata": metadata, "spec": {}})
+    pages = [page.items async for page in classes.pages()]
+    assert [item["metadata"]["name"] for page in pages for item in page] == names
+    assert max(map(len, pages)) == 2

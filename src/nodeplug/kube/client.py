@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ipaddress
+import re
 import socket
 import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
@@ -13,6 +14,7 @@ from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
 import httpcore2 as httpcore
 import msgspec
 
+from nodeplug.kube import opaque
 from nodeplug.kube.connection import Connection, CredentialError
 from nodeplug.kube.conversion import GROUP, from_v1, to_v1
 from nodeplug.kube.credentials import load_connection
@@ -25,6 +27,8 @@ Query = dict[str, str | int | None]
 # Each further request at once costs a TLS handshake, and slows the pool for all the others.
 _REQUESTS_AT_ONCE = 4
 _PAGE_SIZE = 500
+_PAGE_BYTES = 16 << 20  # one object can have 1.5 MiB, so a page can have far more than this
+_WITH_OPAQUE_VALUES = re.compile("/(resourceclaims|resourceclaimtemplates|deviceclasses)(/|$)")
 # An API server sends a bookmark each minute. TCP's keep-alive reaches only as far as a proxy.
 _SILENT_SECONDS = 100
 _NO_ANSWER = "the API server did not answer in time"
@@ -35,13 +39,22 @@ class _Silent(ApiError):
     """An open reply on which nothing has come for too long."""
 
 
+class _TooLarge(Exception):
+    """A reply has more bytes than its caller takes."""
+
+
 class Listing(NamedTuple):
     items: list[Object]
     version: str  # where a watch goes on from
 
 
 class ApiClient:
-    def __init__(self, connection: Connection, *, timeout: float = 10) -> None:
+    """raw_opaque: leave all opaque values as `msgspec.Raw`, and not only the unreadable ones."""
+
+    def __init__(
+        self, connection: Connection, *, timeout: float = 10, raw_opaque: bool = False
+    ) -> None:
+        self._raw_opaque = raw_opaque
         self._authorize = connection.authorize
         self.namespace = connection.namespace
         self._timeout = timeout
@@ -73,8 +86,10 @@ class ApiClient:
         timeout: float = 10,
         home: bool = False,
         context: str = "",
+        raw_opaque: bool = False,
     ) -> Self:
-        return cls(load_connection(kubeconfig, home=home, context=context), timeout=timeout)
+        connection = load_connection(kubeconfig, home=home, context=context)
+        return cls(connection, timeout=timeout, raw_opaque=raw_opaque)
 
     async def __aenter__(self) -> Self:
         return self
@@ -104,10 +119,20 @@ class ApiClient:
         body: Object | None = None,
         *,
         timeout: float | None = None,
+        max_bytes: int | None = None,
     ) -> Object:
-        content = await self._fetch(method, path, query or {}, body, timeout)
+        content = await self._fetch(method, path, query or {}, body, timeout, max_bytes)
         with _translated(f"{method} {path}"):
+            return self._decode(content, path)
+
+    def _decode(self, content: bytes, path: str) -> Object:
+        if f"/{GROUP}/" in path and _WITH_OPAQUE_VALUES.search(path):
+            return opaque.decode(content, raw=self._raw_opaque)
+        try:
             return _decode(content)
+        except (RecursionError, msgspec.DecodeError, UnicodeError):
+            # Cutting costs more than decoding, and a list of pods is long.
+            return opaque.decode(content, raw=True, keys=opaque.IN_METADATA)
 
     async def stream(
         self, path: str, query: Query, seconds: float, on_open: Callable[[], object]
@@ -131,16 +156,22 @@ class ApiClient:
                         return
                     *lines, pending = (pending + chunk).split(b"\n")
                     for line in filter(bytes.strip, lines):
-                        yield _decode(line)
+                        yield self._decode(line, path)
             finally:
                 await response.aclose()
 
     async def _fetch(
-        self, method: str, path: str, query: Query, body: Object | None, timeout: float | None
+        self,
+        method: str,
+        path: str,
+        query: Query,
+        body: Object | None,
+        timeout: float | None,
+        max_bytes: int | None = None,
     ) -> bytes:
         with _translated(f"{method} {path}"):
             async with self._within(timeout or self._timeout), self._turns:
-                return await _read(await self._open(method, path, query, body))
+                return await _read(await self._open(method, path, query, body), max_bytes)
 
     @contextlib.asynccontextmanager
     async def _within(self, seconds: float) -> AsyncIterator[None]:
@@ -192,7 +223,7 @@ class ApiClient:
             return response
         try:
             status = _decode(answer)
-        except (msgspec.MsgspecError, UnicodeError):
+        except (msgspec.MsgspecError, UnicodeError, RecursionError):
             status = {"message": answer.decode(errors="replace").strip()[:200]}
         wait = next((v for name, v in response.headers if name.lower() == b"retry-after"), b"")
         raise _refusal(
@@ -223,9 +254,16 @@ class Collection:
         self, *, fields: str | None = None, labels: str | None = None
     ) -> AsyncIterator[Listing]:
         """For lists that are too large to keep whole."""
-        query: Query = {"fieldSelector": fields, "labelSelector": labels, "limit": _PAGE_SIZE}
+        query: Query = {"fieldSelector": fields, "labelSelector": labels}
+        size = _PAGE_SIZE
         while True:
-            page = await self._client.request("GET", self._path, query)
+            query["limit"], most = size, _PAGE_BYTES if size > 1 else None
+            try:
+                page = await self._client.request("GET", self._path, query, max_bytes=most)
+            except _TooLarge:
+                size = max(1, size // 8)
+                continue
+            size = min(_PAGE_SIZE, size + 1 + size // 4)
             typed = {"apiVersion": self._api_version, "kind": page.get("kind", "")[: -len("List")]}
             metadata = page.get("metadata", {})
             items = [self._incoming(typed | item) for item in page.get("items") or ()]
@@ -310,9 +348,15 @@ def _segment(name: str) -> str:
     return quote(name, safe="", errors="replace")
 
 
-async def _read(response: httpcore.Response) -> bytes:
+async def _read(response: httpcore.Response, max_bytes: int | None = None) -> bytes:
+    chunks, size = [], 0
     try:
-        return await response.aread()
+        async with contextlib.aclosing(response.aiter_stream()) as stream:
+            async for chunk in stream:
+                chunks.append(chunk)
+                if max_bytes and (size := size + len(chunk)) > max_bytes:
+                    raise _TooLarge
+        return b"".join(chunks)
     finally:
         await response.aclose()
 
