@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+import yaml
 
 from nodeplug.cdi.registry import Registry
 from nodeplug.cdi.spec import (
@@ -12,6 +13,7 @@ from nodeplug.cdi.spec import (
     CdiNode,
     ContainerEdits,
     build_spec,
+    encode,
     parse_name,
     parse_spec,
 )
@@ -190,3 +192,39 @@ def test_a_json_file_is_read_as_leniently_as_yaml(tmp_path, data):
 def test_an_encoding_that_a_runtime_does_not_read_is_refused(encoding):
     with pytest.raises(CdiError, match="encoding"):
         parse_spec(LOOSE.encode(encoding))
+
+
+FORBIDDEN = ["\x7f", "\x80", "\x9f", "\ufffe", "\uffff"]
+LINE_BREAKS = ["\x85", "\u2028", "\u2029"]
+
+
+def with_value(text):
+    return spec({"env": [f"A=a {text} b"]})
+
+
+@pytest.mark.parametrize("character", FORBIDDEN)
+def test_json_that_is_no_yaml_is_refused(character):
+    with pytest.raises(CdiError, match="invalid YAML"):
+        parse_spec(json.dumps(with_value(character), ensure_ascii=False).encode())
+
+
+def test_a_character_that_is_escaped_as_two_is_refused():
+    with pytest.raises(CdiError, match="surrogate"):
+        parse_spec(json.dumps(with_value("\U0001f600")).encode())
+    assert parse_spec(json.dumps(with_value(r"\ud83d\ude00")).encode())  # only backslashes
+
+
+def test_a_raw_line_break_is_folded_as_a_runtime_folds_it():
+    read = parse_spec(json.dumps(with_value("\x85"), ensure_ascii=False).encode())
+    assert read.devices[0].container_edits.env == ["A=a b"]
+
+
+def test_every_character_is_written_so_that_yaml_reads_it_back():
+    text = "".join(map(chr, [*range(0xD800), *range(0xE000, 0x10010), 0x10FFFF]))
+    assert yaml.safe_load(encode(with_value(text))) == with_value(text)
+    assert parse_spec(encode(with_value(text))).devices[0].container_edits.env == [f"A=a {text} b"]
+
+
+def test_only_what_yaml_cannot_carry_is_escaped():
+    assert encode("é\xa0<\U0001f600") == '"é\xa0<\U0001f600"'.encode()
+    assert all(encode(each).isascii() for each in FORBIDDEN + LINE_BREAKS)

@@ -1,6 +1,8 @@
 """The CDI spec format, and the rules by which a container runtime accepts or rejects a file."""
 
+import contextlib
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any, get_args, get_origin
 
@@ -12,6 +14,9 @@ from nodeplug.model.errors import NodeplugError
 from nodeplug.model.names import CDI_DEVICE, CDI_KIND, is_cdi_name
 
 VERSIONS = ("0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0")
+# JSON has these raw in a string. YAML forbids them there, or takes them for line breaks.
+_NOT_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufffe\uffff]")
+_SURROGATE = re.compile(r"\\u[dD][89abAB]")
 
 
 class CdiError(NodeplugError):
@@ -112,6 +117,12 @@ def parse_spec(data: bytes, *, highest: str = VERSIONS[-1]) -> Spec:
     return spec
 
 
+def encode(spec: object) -> bytes:
+    """JSON that means the same to a runtime, which reads it as YAML."""
+    text = msgspec.json.encode(spec).decode()
+    return _NOT_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
+
+
 def build_spec(kind: str, devices: dict[str, ContainerEdits]) -> Spec:
     """Make a valid spec of the lowest version that fits, which the most runtimes can read."""
     listed = [SpecDevice(name, container_edits=edits) for name, edits in devices.items()]
@@ -199,14 +210,17 @@ def _all_edits(spec: Spec) -> list[ContainerEdits]:
 
 def _load(data: bytes) -> object:
     """A runtime reads every spec as YAML, whatever its suffix. JSON is only a short cut."""
-    try:
-        return msgspec.json.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        from nodeplug.host.yaml_loader import load  # a driver only ever writes JSON
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+        document, text = msgspec.json.decode(data), data.decode()
+        if _SURROGATE.search(text.replace("\\\\", "")):
+            raise ValueError("a runtime does not read a character escaped as a surrogate pair")
+        if not _NOT_YAML.search(text):
+            return document
+    from nodeplug.host.yaml_loader import load  # a driver only ever writes JSON
 
-        if encoding_of(data) not in ("utf-8", "utf-8-sig", "utf-16"):
-            raise ValueError("a runtime does not read its encoding") from None
-        return load(data)
+    if encoding_of(data) not in ("utf-8", "utf-8-sig", "utf-16"):
+        raise ValueError("a runtime does not read its encoding")
+    return load(data)
 
 
 def _as_go_reads(value: Any, kind: Any) -> Any:

@@ -102,7 +102,7 @@ class SpecFiles:
             self.discard(record.uid)
             return False
         self._metadata.write(record)
-        data = msgspec.json.encode(self._redirected(record))
+        data = cdi.encode(self._redirected(record))
         try:
             if path.read_bytes() == data:
                 return False
