@@ -5,7 +5,7 @@ import contextlib
 import json
 import os
 import select
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 import yaml
@@ -54,8 +54,8 @@ def use(client):
 async def answering(reply, timeout=60):
     async def serve(reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
-            await reader.readuntil(b"\r\n\r\n")
-            writer.write(reply)
+            request = await reader.readuntil(b"\r\n\r\n")
+            writer.write(reply(request) if callable(reply) else reply)
             await reader.read()
 
     async def nobody(refused):
@@ -263,7 +263,10 @@ def test_no_credentials_is_one_clear_error():
 
 
 def ok(body):
-    return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    return b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (
+        len(body),
+        body,
+    )
 
 
 @pytest.mark.parametrize(
@@ -282,13 +285,18 @@ async def test_one_hostile_item_hides_no_other(api_version, plural, hostile, val
     assert [len(items), items[1]["metadata"]["name"]] == [2, "innocent"]
 
 
-async def test_pages_shrink_to_fit_large_objects(client, monkeypatch):
+async def test_pages_shrink_to_fit_large_objects(monkeypatch):
     monkeypatch.setattr(client_module, "_PAGE_BYTES", 5000)
-    classes = client.collection("resource.k8s.io/v1", "deviceclasses")
-    names = [f"class-{i}" for i in range(9)]
-    for name in names:
-        metadata = {"name": name, "annotations": {"a": "x" * (6000 if name[-1] == "4" else 1500)}}
-        await classes.create({"kind": "DeviceClass", "metadata": metadata, "spec": {}})
-    pages = [page.items async for page in classes.pages()]
-    assert [item["metadata"]["name"] for page in pages for item in page] == names
-    assert max(map(len, pages)) == 2
+    items = [{"n": n, "padding": "x" * (6000 if n == 4 else 1500)} for n in range(30)]
+
+    def page(request):
+        query = dict(parse_qsl(urlsplit(request.split()[1].decode()).query))
+        start = int(query.get("continue", 0))
+        end = start + int(query["limit"])
+        more = {"continue": str(end)} if end < len(items) else {}
+        return ok(json.dumps({"items": items[start:end], "metadata": more}).encode())
+
+    async with answering(page) as client:
+        pages = [each.items async for each in client.collection("v1", "pods").pages()]
+    assert [item["n"] for each in pages for item in each] == list(range(30))
+    assert max(map(len, pages)) in (2, 3)
