@@ -12,6 +12,7 @@ from nodeplug.diagnosis import explain
 from nodeplug.harness.debugging import DebuggerClock
 from nodeplug.harness.harness import Harness
 from nodeplug.harness.served import ServedDriver
+from nodeplug.harness.slips import refuse_slips
 from nodeplug.host import files
 from nodeplug.kube import releases
 from nodeplug.kube.objects import Object, list_at
@@ -56,6 +57,7 @@ async def run_trial(
     manifests: Sequence[Path] = (),
 ) -> Trial:
     """By default one pod asks for one device of each resource that has one free."""
+    refuse_slips(driver)
     async with Harness(
         kubernetes=kubernetes,
         host_root=host_root,
@@ -64,7 +66,9 @@ async def run_trial(
         gates=gates,
     ) as kubelet:
         manifest = read(manifests, kubelet.node.features).for_trying()
-        plugin = await kubelet.serve(driver, api=api, wait=False, device_metadata=device_metadata)
+        plugin = await kubelet.serve(
+            driver, api=api, wait=False, device_metadata=device_metadata, dry_run=True
+        )
         await _wait_ready(kubelet, plugin)
         offers = plugin.snapshot.resources
         trial = Trial(str(kubelet.version), list(offers.values()))

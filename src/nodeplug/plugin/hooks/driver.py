@@ -1,6 +1,5 @@
 """The class that authors subclass."""
 
-import logging
 import math
 import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
@@ -14,14 +13,10 @@ from nodeplug.model.devices import CounterSet, Device, Resource
 from nodeplug.model.errors import DriverError
 from nodeplug.model.names import is_dns_subdomain
 from nodeplug.plugin.hooks.own_names import YieldingHandleAttribute
-from nodeplug.plugin.hooks.slips import slips
-
-log = logging.getLogger(__name__)
 
 Discovered: TypeAlias = Device | CounterSet | Resource
 
 _HOOKS = ("discover", "start", "stop", "prepare", "unprepare", "reset", "prefer")
-_OURS = "nodeplug.plugin."  # where Driver is, and any subclass that adds hooks
 
 
 def _check_seconds(setting: str, value: object) -> None:
@@ -221,9 +216,6 @@ def check_driver(driver: object) -> None:
                 f"{kind}.{hook} is of type {type(value).__name__}, but {hook} is a hook's name",
                 "make it a method, or give the attribute another name",
             )
-    ours = next(base for base in type(driver).__mro__ if base.__module__.startswith(_OURS))
-    for warning in slips(driver, ours):
-        log.warning("%s", warning)
     if not defines(driver, "discover"):
         raise DriverError(f"{kind} has no discover hook", "write one that yields nodeplug.Device")
     if not isinstance(driver.timeouts, Timeouts):
