@@ -2,6 +2,7 @@
 
 import asyncio
 
+import msgspec
 import pytest
 
 from nodeplug.kubelet.apiserver import ApiError
@@ -11,11 +12,13 @@ from tests.apiserver.objects import (
     condition,
     device,
     device_status,
+    nested,
     pool,
     request,
     resource_slice,
     result,
 )
+from tests.apiserver.protobuf import envelope, field, message
 
 BEHAVIOURS = []
 
@@ -219,6 +222,76 @@ async def unknown_fields_are_reported(api, http):
     assert warning == r'299 - "unknown field \"spec.devices[0].colour\""'
     assert "Warning" not in (await http.post(body, fieldValidation="Ignore")).headers
     assert outcome(await http.post(body, fieldValidation="Strict")) == (400, "BadRequest")
+
+
+@behaviour
+async def opaque_parameters_are_limited_only_by_their_bytes(api, http):
+    cases = [
+        (nested(5118), 201),
+        (nested(5119), 422),
+        (b'{"a":"%b"}' % (b"&" * 10232), 201),
+        (b'{"a":%b1}' % (b" " * 10240), 422),
+        (b'{"a":"\\ud800 \xff","a":1%b}' % (b"0" * 300), 201),
+        (b'{"a":[1,]}', 400),
+        (b'{"a":[1}]', 400),
+        (b'{"a":01}', 400),
+        (b'{"a":"\\x"}', 400),
+        (nested(3000).replace(b"[]", b"[:]"), 400),
+    ]
+    replies = [await http.post_parameters(each, f"c{i}") for i, (each, _) in enumerate(cases)]
+    assert [reply.status_code for reply in replies] == [status for _, status in cases]
+    assert nested(5118) in (await http.get(http.claims)).content
+    deep, *others = await api.list("ResourceClaim")
+    assert len(others) == 2
+    status = allocated(devices=[device_status(data=msgspec.Raw(nested(5118)))])
+    updated = await api.update_status("ResourceClaim", deep | {"status": status})
+    assert updated["status"] == status
+    assert await api.delete("ResourceClaim", "c0")
+
+
+@behaviour
+async def opaque_parameters_are_stored_and_compared_as_bytes(api, http):
+    # What was stored, how JSON shows it, and the verdicts on a PUT of it decoded, and on a patch.
+    for index, (sent, shown, verdicts) in enumerate(
+        [
+            (b'{"b":"x y","a":1}', b'{"b":"x y","a":1}', (200, 200)),
+            (rb'{"a":"1\u00262"}', rb'{"a":"1\u00262"}', (422, 200)),
+            (b'{"a":0.000001}', b'{"a":0.000001}', (422, 200)),
+            (b'{"a": "x y"}', b'{"a":"x y"}', (422, 422)),
+            (
+                '{"a":"<&>é\u2028"}'.encode(),
+                rb'{"a":"\u003c\u0026\u003e%b\u2028"}' % "é".encode(),
+                (200, 422),
+            ),
+        ]
+    ):
+        created = (await http.post_parameters(sent, f"c{index}")).json()
+        path = http.path(created)
+        stored = field((await http.protobuf("GET", path)).content[4:], 2)
+        opaque = field(stored, 2, 1, 3, 2)
+        assert field(opaque, 1, 2, 1) == sent
+
+        # As the scheduler allocates.
+        device = message(*enumerate(result().values(), 1))
+        devices = message((1, device), (2, message((1, "FromClaim"), (3, opaque))))
+        status = message((1, message((1, devices))))
+        body = envelope("ResourceClaim", message((1, field(stored, 1)), (3, status)))
+        reply = await http.protobuf("PUT", f"{path}/status", body)
+        assert (await http.protobuf("PUT", f"{path}/status", reply.content)).status_code == 200
+
+        read = await http.get(path)
+        assert read.content.count(b'"parameters":' + shown) == 2
+        put = await http.request("PUT", f"{path}/status", content=msgspec.json.encode(read.json()))
+        patch = {"status": {"devices": [device_status()]}}
+        patched = await http.patch(created, "merge-patch+json", patch, "/status")
+        assert (put.status_code, patched.status_code) == verdicts, sent
+
+
+@behaviour
+async def a_refusal_comes_in_protobuf_too(api, http):
+    reply = await http.protobuf("GET", f"{http.claims}/none")
+    status = field(reply.content[4:], 2)
+    assert (reply.status_code, field(status, 4), field(status, 6)) == (404, b"NotFound", 404)
 
 
 @behaviour

@@ -5,8 +5,10 @@ import json
 import ssl
 
 import httpx2
+import msgspec
 
 from nodeplug.kube.conversion import from_v1
+from tests.apiserver.objects import DRIVER, claim
 
 
 class Http(httpx2.AsyncClient):
@@ -34,6 +36,16 @@ class Http(httpx2.AsyncClient):
         reply = await self.post(item)
         assert reply.status_code == 201, reply.text
         return reply.json()
+
+    async def post_parameters(self, parameters, name="a", driver=DRIVER):
+        """A claim whose opaque parameters are these very bytes."""
+        config = [{"opaque": {"driver": driver, "parameters": msgspec.Raw(parameters)}}]
+        body = msgspec.json.encode(from_v1(claim({"name": name}, config=config), self.version))
+        return await self.request("POST", self.claims, content=body)
+
+    async def protobuf(self, method, path, body=None):
+        headers = dict.fromkeys(("Accept", "Content-Type"), "application/vnd.kubernetes.protobuf")
+        return await self.request(method, path, content=body, headers=headers)
 
     async def put(self, item, subresource=""):
         return await super().put(self.path(item) + subresource, json=item)

@@ -41,6 +41,11 @@ def claim(metadata=None, **devices):
     }
 
 
+def nested(depth):
+    """The shortest JSON object of that depth."""
+    return b'{"":' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
+
+
 def result(**fields):
     return {"request": "main", "driver": DRIVER, "pool": "node-1", "device": "foo-0", **fields}
 

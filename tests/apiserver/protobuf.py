@@ -1,5 +1,8 @@
 """Request bodies in protobuf, written without the code that reads them."""
 
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
+
 
 def varint(number):
     number %= 2**64
@@ -16,6 +19,14 @@ def message(*fields):
             data = value.encode() if isinstance(value, str) else value
             encoded += varint(number << 3 | 2) + varint(len(data)) + data
     return encoded
+
+
+def field(data, *numbers):
+    """The bytes at this path of field numbers."""
+    for number in numbers:
+        fields = UnknownFieldSet(Empty.FromString(data))
+        data = next(each.data for each in fields if each.field_number == number)
+    return data
 
 
 def envelope(kind, raw):

@@ -116,3 +116,8 @@ async def test_version_numbers_must_fit_in_64_bits_from_1_38(tmp_path, form):
 
     statuses = [await status(37, 2**64), await status(38, 2**64 - 1), await status(38, 2**64)]
     assert statuses == [201, 201, 422]
+
+
+async def test_a_number_that_go_cannot_hold_is_not_stored(http):
+    """Not compared, as kube-apiserver 1.34 hangs up instead of saying so."""
+    assert (await http.post_parameters(b'{"a":1e999}')).status_code == 422

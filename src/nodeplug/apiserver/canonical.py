@@ -8,6 +8,9 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from msgspec import Raw
+
+from nodeplug.apiserver import spelling
 from nodeplug.apiserver.kinds import PLAIN
 from nodeplug.apiserver.refusals import refusal
 from nodeplug.apiserver.schema import Field, Schema
@@ -87,7 +90,9 @@ class Canonicalizer:
                         return timestamp(moment)
                 case "json":
                     return _copy(value, _MAX_DEPTH)
-        except (ValueError, OverflowError):
+                case "raw":
+                    return spelling.stored(value)
+        except (TypeError, ValueError, OverflowError, RecursionError):
             pass
         raise _mismatch(path, _EXPECTED[type_])
 
@@ -99,6 +104,7 @@ _EXPECTED = {
     "quantity": "a quantity such as 80Gi",
     "time": "an RFC 3339 time",
     "json": f"JSON that is nested at most {_MAX_DEPTH} deep",
+    "raw": "JSON; from Python, give what is very deep as msgspec.Raw",
 }
 
 
@@ -113,6 +119,8 @@ def _copy(value: Any, depth: int) -> Any:
         return [_copy(item, depth - 1) for item in value]
     if value is None or isinstance(value, str | int | float):
         return value
+    if isinstance(value, Raw):  # as in a ResourceClaimTemplate
+        return spelling.stored(value)
     raise ValueError
 
 

@@ -3,11 +3,10 @@
 import ipaddress
 import re
 from collections.abc import Iterator
-from typing import Any
 
-import msgspec
+from msgspec import Raw
 
-from nodeplug.apiserver import rules
+from nodeplug.apiserver import rules, spelling
 from nodeplug.apiserver.rules import Problems, at_most, bad, each
 from nodeplug.kube.objects import Object
 
@@ -100,10 +99,11 @@ def _configs(parent: Object, limit: int, names: set[str], path: str) -> Problems
             yield from _raw_object(opaque.get("parameters"), f"{at}.opaque.parameters")
 
 
-def _raw_object(value: Any, path: str) -> Problems:
-    if not isinstance(value, dict):
+def _raw_object(value: Raw | None, path: str) -> Problems:
+    if value and len(value) > _TEN_KIB:
+        yield f"{path}: Too long: may not be more than {_TEN_KIB} bytes"
+    elif not (value and spelling.is_object(value)):
         yield bad(path, "<value omitted>", "must be a valid JSON object")
-    yield from rules.short(msgspec.json.encode(value).decode(), _TEN_KIB, path)
 
 
 def _status(status: Object, old: Object, names: set[str]) -> Problems:

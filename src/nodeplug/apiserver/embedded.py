@@ -4,19 +4,17 @@ import ssl
 from collections import deque
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TypeVar
-
-import msgspec
 
 from nodeplug.apiserver import given, patches
 from nodeplug.apiserver.base import ApiServer, Change, Objects, namespace_of
 from nodeplug.apiserver.http import HttpServer
 from nodeplug.apiserver.identity import Identity
-from nodeplug.apiserver.kinds import KINDS, SUNDRY_KINDS, Kind
+from nodeplug.apiserver.kinds import KINDS, SLICE, SUNDRY_KINDS, Kind
 from nodeplug.apiserver.refusals import not_served
 from nodeplug.apiserver.registry import ObjectRegistry
 from nodeplug.apiserver.router import LoggedRequest, Router
 from nodeplug.apiserver.selectors import ObjectSelector
+from nodeplug.apiserver.spelling import as_python
 from nodeplug.apiserver.store import Store, Write
 from nodeplug.apiserver.watches import Watches
 from nodeplug.kube.errors import ApiError
@@ -24,8 +22,6 @@ from nodeplug.kube.manifests import title
 from nodeplug.kube.objects import Object
 from nodeplug.kube.releases import DEFAULT_MINOR
 from nodeplug.model.errors import ConfigError, ServeError
-
-_T = TypeVar("_T")
 
 
 class EmbeddedApiServer(ApiServer):
@@ -90,26 +86,26 @@ class EmbeddedApiServer(ApiServer):
         self._watches.drop()
 
     async def create(self, kind: str, body: Object) -> Object:
-        return _copy(self._registry.create(*self._read(kind, body)))
+        return as_python(self._registry.create(*self._read(kind, body)))
 
     async def get(self, kind: str, name: str, namespace: str | None = None) -> Object | None:
         served = self._served(kind)
-        return _copy(self._store.get(served, namespace_of(served, namespace), name))
+        return as_python(self._store.get(served, namespace_of(served, namespace), name))
 
     async def list(
         self, kind: str, namespace: str | None = None, *, fields: str = "", labels: str = ""
     ) -> Objects:
         served, minor = self._served(kind), self._release.minor
         selector = ObjectSelector(served, minor, namespace, fields, labels)
-        return _copy(self._store.select(selector))
+        return as_python(self._store.select(selector))
 
     async def update(self, kind: str, body: Object) -> Object:
-        return _copy(self._registry.update(*self._read(kind, body)))
+        return as_python(self._registry.update(*self._read(kind, body)))
 
     async def update_status(self, kind: str, body: Object) -> Object:
         if not self._served(kind).has_status:
             raise not_served()
-        return _copy(self._registry.update(*self._read(kind, body), status=True))
+        return as_python(self._registry.update(*self._read(kind, body), status=True))
 
     async def delete(self, kind: str, name: str, namespace: str | None = None) -> bool:
         served = self._served(kind)
@@ -179,9 +175,6 @@ class EmbeddedApiServer(ApiServer):
         self._watches.wake()
         if write.deleted:
             self._router.forget(write.new)
-        self._announce(Change(write.type, write.new["kind"], write.new))
-
-
-def _copy(value: _T) -> _T:
-    copied: _T = msgspec.json.decode(msgspec.json.encode(value))
-    return copied
+        item = write.new
+        shown = item if item["kind"] == SLICE.name else as_python(item)  # a slice has no Raw
+        self._announce(Change(write.type, item["kind"], shown))

@@ -31,6 +31,10 @@ class Kind:
         """Only these are served in several versions."""
         return self.group == GROUP and self.schema != PLAIN
 
+    @property
+    def has_opaque(self) -> bool:
+        return self.is_dra and self.name != "ResourceSlice"
+
     def api_version(self, version: str = "") -> str:
         version = version or self.version
         return f"{self.group}/{version}" if self.group else version

@@ -1,4 +1,4 @@
-"""Reads the protobuf request bodies that client-go sends into their JSON form."""
+"""Kubernetes' protobuf, read and written by the table of fields."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -30,8 +30,57 @@ def decode(body: bytes, message: str, schema: Schema) -> Object:
             "apiVersion": _bytes(_field(names, 1)).decode(),
             "kind": _bytes(_field(names, 2)).decode(),
         }
-    except (ValueError, OverflowError, OSError, DecodeError, msgspec.DecodeError) as error:
+    except (ValueError, OverflowError, OSError, DecodeError) as error:
         raise refusal(400, f"the body is not a {message} in protobuf: {error}") from None
+
+
+def encode(item: Object, message: str, schema: Schema) -> bytes:
+    """A canonical object in that envelope."""
+    names = _tagged(1, item["apiVersion"].encode()) + _tagged(2, item["kind"].encode())
+    return _MAGIC + _tagged(1, names) + _tagged(2, _written_message(item, message, schema))
+
+
+def _written_message(item: Object, message: str, schema: Schema) -> bytes:
+    values: list[tuple[int, _Value]] = []
+    for field in schema[message].values():
+        if not field.number or (value := item.get(field.name)) is None:
+            continue
+        if field.mark == "%":
+            values += [
+                (field.number, _tagged(1, key.encode()) + _tagged(2, _written(each, field, schema)))
+                for key, each in value.items()
+            ]
+        else:
+            listed = value if field.mark == "*" else [value]
+            values += [(field.number, _written(each, field, schema)) for each in listed]
+    return b"".join(_tagged(number, value) for number, value in values)
+
+
+def _written(value: Any, field: Field, schema: Schema) -> _Value:
+    match field.type:
+        case "int" | "bool":
+            return int(value)
+        case "string":
+            return str(value).encode()
+        case "time":
+            return _tagged(1, int(datetime.fromisoformat(value).timestamp()))
+        case "quantity":
+            return _tagged(1, value.encode())
+        case "raw":
+            return _tagged(1, bytes(value))
+        case "Opaque":
+            return _tagged(1, _written_message(value, field.type, schema))
+    return _written_message(value, field.type, schema)
+
+
+def _tagged(number: int, value: _Value) -> bytes:
+    if isinstance(value, int):
+        return _varint(number << 3) + _varint(value % 2**64)
+    return _varint(number << 3 | 2) + _varint(len(value)) + value
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number % 128 + 128]) + _varint(number >> 7)
 
 
 def _message(data: bytes, message: str, schema: Schema) -> Object:
@@ -60,16 +109,16 @@ def _value(value: _Value, field: Field, schema: Schema) -> Any:
         case "string":
             return _bytes(value).decode()
         case "time":
-            seconds = _field(_bytes(value), 1)
-            return datetime.fromtimestamp(_signed(seconds), UTC).isoformat() if seconds else None
-        case "quantity" | "json" | "Opaque":
+            seconds = _signed(_field(_bytes(value), 1) or 0)
+            return datetime.fromtimestamp(seconds, UTC).isoformat() if value else None
+        case "quantity" | "raw" | "Opaque":
             # Protobuf wraps these in a message of one field, where JSON has the bare value.
             inner = _bytes(_field(_bytes(value), 1))
             if not inner:
                 return None
             if field.type == "Opaque":
                 return _message(inner, field.type, schema)
-            return msgspec.json.decode(inner) if field.type == "json" else inner.decode()
+            return msgspec.Raw(inner) if field.type == "raw" else inner.decode()
     return _message(_bytes(value), field.type, schema)
 
 

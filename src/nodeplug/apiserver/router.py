@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, unquote
 
 import msgspec
 
-from nodeplug.apiserver import discovery, patches
+from nodeplug.apiserver import discovery, patches, protobuf, spelling
 from nodeplug.apiserver.calls import Call, decode_text
 from nodeplug.apiserver.canonical import Canonicalizer
 from nodeplug.apiserver.http import MAX_BODY, HttpRequest, Response
@@ -83,10 +83,11 @@ class Router:
                 raise refusal(401, "Unauthorized")
             if request.method != "GET" or not (response := self._fixed_reply(path)):
                 parameters = dict(parse_qsl(query))
-                call = Call.parse(request.method, path, parameters, self._registry.release)
+                accept, release = request.headers.get("accept", "*/*"), self._registry.release
+                call = Call.parse(request.method, path, parameters, accept, release)
                 response = self._perform(call, request)
         except ApiError as error:
-            response, message = _json(status_object(error), error.status), error.message
+            response, message = _refused(call, error), error.message
         self.log.append(
             LoggedRequest(
                 number=next(self._numbers),
@@ -113,7 +114,7 @@ class Router:
         return _json(self._documents[path]) if path in self._documents else None
 
     def _perform(self, call: Call, request: HttpRequest) -> Response:
-        if not re.search(r"application/json|\*/\*", request.headers.get("accept", "*/*")):
+        if not (call.in_protobuf or re.search(r"application/json|\*/\*", call.accept)):
             raise refusal(406, "only the following media types are accepted: application/json")
         if request.body is None:
             raise refusal(413, f"Request entity too large: limit is {MAX_BODY}")
@@ -126,7 +127,7 @@ class Router:
                 case "list":
                     return self._listing(call, registry.store.select(call.selector))
                 case "get":
-                    return _json(call.present(registry.get(call.kind, call.namespace, call.name)))
+                    return _object(call, registry.get(call.kind, call.namespace, call.name))
                 case "create" | "update":
                     body = call.decode(request.body, media_type, call.kind.message)
                     return _save(registry, call, body, create=call.verb == "create")[0]
@@ -150,12 +151,14 @@ class Router:
     def _patch(
         self, registry: ObjectRegistry, call: Call, body: bytes, media_type: str
     ) -> Response:
-        if media_type == _APPLY:
-            return self._apply(registry, call, decode_text(body, media_type))
-        if media_type not in _PATCHES:
+        if media_type not in (*_PATCHES, _APPLY):
             raise refusal(415, f"a patch must be one of {', '.join([*_PATCHES, _APPLY])}")
+        patch = decode_text(body, media_type, raw=False)
+        if media_type == _APPLY:
+            return self._apply(registry, call, patch)
+        # A patch is applied to the JSON of the object, so it respells what it does not touch.
         current = call.present(registry.get(call.kind, call.namespace, call.name))
-        patched = _PATCHES[media_type](current, decode_text(body, media_type))
+        patched = _PATCHES[media_type](spelling.as_python(current), patch)
         return _save(registry, call, patched, create=False)[0]
 
     def _apply(self, registry: ObjectRegistry, call: Call, applied: Object) -> Response:
@@ -165,7 +168,9 @@ class Router:
         body = applied
         if current := registry.store.get(call.kind, call.namespace, call.name):
             previous = self._applied.get(current["metadata"]["uid"], {}).get(manager, {})
-            body = patches.server_side_apply(call.present(current), previous, applied)
+            body = patches.server_side_apply(
+                spelling.as_python(call.present(current)), previous, applied
+            )
         response, saved = _save(registry, call, body, create=not current and not call.status)
         if not registry.dry_run and registry.store.get(call.kind, call.namespace, call.name):
             self._applied.setdefault(saved["metadata"]["uid"], {})[manager] = applied
@@ -203,7 +208,22 @@ def _save(
     else:
         saved = registry.update(call.kind, item, status=call.status)
     warnings = [f"299 - {json.dumps(text)}" for text in complaints if strictness != "Ignore"]
-    return _json(call.present(saved), 201 if create else 200, warnings), saved
+    return _object(call, saved, 201 if create else 200, warnings), saved
+
+
+def _object(call: Call, item: Object, status: int = 200, warnings: Sequence[str] = ()) -> Response:
+    if not call.in_protobuf:
+        return _json(call.present(item), status, warnings)
+    fields = schema(call.version, call.minor)
+    body = protobuf.encode(call.in_version(item), call.kind.message, fields)
+    return Response(status, body, protobuf.MEDIA_TYPE, warnings)
+
+
+def _refused(call: Call | None, error: ApiError) -> Response:
+    if not (call and call.in_protobuf):
+        return _json(status_object(error), error.status)
+    body = protobuf.encode(status_object(error), "Status", schema(call.version))
+    return Response(error.status, body, protobuf.MEDIA_TYPE)
 
 
 def _json(value: object, status: int = 200, warnings: Sequence[str] = ()) -> Response:

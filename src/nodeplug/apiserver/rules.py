@@ -17,7 +17,8 @@ _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 def bad(path: str, value: Any, why: str) -> str:
-    return f"{path}: Invalid value: {json.dumps(value)[:300]}: {why}"
+    text = json.dumps(value, default=lambda raw: "<opaque>")
+    return f"{path}: Invalid value: {text[:300]}: {why}"
 
 
 def each(parent: Object, key: str, path: str) -> Iterator[tuple[Any, str]]:

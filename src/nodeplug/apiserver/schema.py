@@ -8,6 +8,7 @@ only JSON carries the field here. TYPE may start with a mark:
     %  a map from strings   !  present even when it was not sent
 
 An unmarked field is left out when it is zero or empty.
+The type `raw` is JSON that is kept as bytes.
 """
 
 import re
@@ -48,6 +49,7 @@ _V1 = {
     "Owner": """apiVersion=5:!string kind=1:!string name=3:!string uid=4:!string controller=6:?bool
         blockOwnerDeletion=7:?bool""",
     "DeleteOptions": "preconditions=2:!Preconditions dryRun=5:*string",
+    "Status": "status=2:string message=3:string reason=4:string code=6:int",
     "Preconditions": "uid=1:?string resourceVersion=2:?string",
     "Taint": "key=1:!string value=2:string effect=3:!string timeAdded=4:time",
     "NodeSelector": "nodeSelectorTerms=1:*Term",
@@ -105,7 +107,7 @@ _V1 = {
     "ClassSpec": """selectors=1:*Selector config=2:*ClassConfig
         extendedResourceName=4:?string@DRAExtendedResource""",
     "ClassConfig": "opaque=1:?Opaque",
-    "Opaque": "driver=1:!string parameters=2:json",
+    "Opaque": "driver=1:!string parameters=2:raw",
     "Selector": "cel=1:?Cel",
     "Cel": "expression=1:!string",
     # Claims
@@ -136,7 +138,7 @@ _V1 = {
         skipNodeOperations=11:*string@DRAOptionalNodeOperations""",
     "Consumer": "apiGroup=1:string resource=3:!string name=4:!string uid=5:!string",
     "DeviceStatus": """driver=1:!string pool=2:!string device=3:!string conditions=4:*Condition
-        data=5:json networkData=6:?Network shareID=7:?string@DRAConsumableCapacity""",
+        data=5:raw networkData=6:?Network shareID=7:?string@DRAConsumableCapacity""",
     "Condition": """type=1:!string status=2:!string observedGeneration=3:int
         lastTransitionTime=4:time reason=5:!string message=6:!string""",
     "Network": "interfaceName=1:string ips=2:*string hardwareAddress=3:string",
@@ -158,7 +160,7 @@ _RELEASES = {
     "nodeAllocatableResources": releases.HAS_NODE_RESOURCES,
 }
 _NOTATION = re.compile(r"(\w+)=(\d+):([*%?!]?)(\w+)(?:([@~])(\w+))?")
-_SCALARS = ("string", "int", "bool", "quantity", "time", "json")
+_SCALARS = ("string", "int", "bool", "quantity", "time", "json", "raw")
 
 
 @dataclass(frozen=True, slots=True)

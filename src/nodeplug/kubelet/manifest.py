@@ -9,6 +9,7 @@ from nodeplug.apiserver.claim_rules import alternatives
 from nodeplug.apiserver.kinds import CLAIM, CLASS, Features, Kind
 from nodeplug.apiserver.registry import ObjectRegistry
 from nodeplug.apiserver.schema import schema
+from nodeplug.apiserver.spelling import as_python
 from nodeplug.apiserver.store import Store
 from nodeplug.kube import releases
 from nodeplug.kube.conversion import GROUP, VERSIONS
@@ -212,7 +213,7 @@ def _validated(
         raise ConfigError(f"{title(owner)}: {error.message}", "correct that field") from None
     except SelectorError as error:
         raise ConfigError(f"{title(owner)}: {error.cause}", error.fix) from None
-    return item
+    return as_python(item)
 
 
 def _taint_rule(item: Object, features: Features) -> Object:
