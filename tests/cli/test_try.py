@@ -104,7 +104,7 @@ def test_an_unknown_version_is_wrong_usage(command):
     ("driver", "arguments", "status", "text"),
     [
         (Refusing, [], 1, r"the [bold]fan\x1b[2J is off"),
-        (Crashing, [], 1, "KeyError: 'firmware'"),
+        (Crashing, [], 1, "the discover hook raised KeyError"),
         (Broken, [], 1, "unhealthy: on fire"),
         (Empty, [], 1, "no healthy device"),
         (Foo, ["--resource=bar"], 1, "choose one of: example.ai/foo"),

@@ -46,7 +46,7 @@ def test_an_unreadable_value_stays_as_it_came_and_costs_nothing_else(parameters)
     assert msgspec.json.encode(decoded) == claim(parameters)
     with pytest.raises(ValueError, match=r"it is nested more than 100 deep|not valid in JSON"):
         opaque.load(decoded["spec"]["opaque"]["parameters"])
-    assert opaque.without_unreadable(claim(parameters)) == claim(b"{}")
+    assert opaque.without_unreadable(claim(parameters)) == claim(b"null")
 
 
 def test_the_deepest_value_that_is_allowed_is_decoded():

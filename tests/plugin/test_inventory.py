@@ -43,9 +43,9 @@ async def test_three_failures_make_devices_unhealthy_until_a_scan_works(rig, cap
     driver = Listed()
     plugin = await rig.serve(driver)
     good = plugin.snapshot
-    for cause in ("is slow", "is down", "is gone"):
+    for kind, cause in ((OSError, "is slow"), (EOFError, "is down"), (OSError, "is gone")):
         assert plugin.snapshot is good
-        driver.change(OSError(f"the bus {cause}"))
+        driver.change(kind(f"the bus {cause}"))
         await eventually(lambda cause=cause: f"the bus {cause}" in caplog.text)
     await rig.healthy_are([])
     assert rig.resources[NAME].capacity == 2
@@ -66,7 +66,7 @@ async def test_hardware_that_is_late_at_boot_is_waited_for(rig):
     driver = Listed()
     driver.found = OSError("not loaded yet")
     plugin = await rig.serve(driver, wait=False)
-    await eventually(lambda: "not loaded yet" in plugin.status.reason)
+    await eventually(lambda: "raised OSError" in plugin.status.reason)
     assert [reason.kind for reason in plugin.status.reasons] == ["starting", "discovery"]
     assert rig.sockets() == []
     driver.change(devices("a"))

@@ -68,7 +68,7 @@ def load(value: msgspec.Raw) -> Any:
 
 
 def without_unreadable(data: bytes, keys: re.Pattern[bytes] = IN_CLAIMS) -> bytes:
-    """The same JSON, with `{}` for each opaque value that `load` refuses."""
+    """The same JSON, with null for each opaque value that `load` refuses."""
     pieces, position = [], 0
     for start, end in _spans(data, keys):
         try:
@@ -76,7 +76,7 @@ def without_unreadable(data: bytes, keys: re.Pattern[bytes] = IN_CLAIMS) -> byte
         except ValueError:
             pieces.append(data[position:start])
             position = end
-    return b"{}".join([*pieces, data[position:]])
+    return b"null".join([*pieces, data[position:]])
 
 
 def _spans(data: bytes, keys: re.Pattern[bytes]) -> Iterator[tuple[int, int]]:

@@ -1,8 +1,9 @@
 """What `prepare` is given and what it returns."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args
 
 from nodeplug.model import fields
 from nodeplug.model.devices import Api, Device, DeviceNode, Mount, empty
@@ -16,7 +17,19 @@ Stage: TypeAlias = Literal[
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
-@dataclass(frozen=True, slots=True)
+class _DecodedOnUse:
+    """A field that may be given as JSON. As Python values, a tenant's claim can take 25 times
+    its size, so each reader gets a copy of its own, and none is kept."""
+
+    def __get__(self, allocation: object, kind: object = None) -> Any:
+        value = vars(allocation)["_claim"] if allocation else None
+        return value if value is None or isinstance(value, Mapping) else json.loads(bytes(value))
+
+    def __set__(self, allocation: object, value: object) -> None:
+        vars(allocation)["_claim"] = None if value is self else value
+
+
+@dataclass(frozen=True)
 class Allocation:
     """Devices granted to one container (device plugin API) or to one request of a claim (DRA).
 
@@ -25,6 +38,7 @@ class Allocation:
     config, class_config: the claim's and the DeviceClass's configuration, as `Driver.Config`.
         A tenant wrote the first and an administrator the second.
     claim, results: the resource.k8s.io/v1 ResourceClaim, and this request's results in it.
+        The claim lacks other drivers' configuration, and the `data` of their status.
     holder: "claim <UID>" or "pod <UID>". Empty in a device plugin's `prepare`, which is not told.
     """
 
@@ -35,9 +49,11 @@ class Allocation:
     request: str | None = None
     config: Any = field(default=None, repr=False)
     class_config: Any = field(default=None, repr=False)
-    claim: Mapping[str, Any] | None = field(default=None, repr=False)
+    claim: Mapping[str, Any] | None = field(
+        default=cast(None, _DecodedOnUse()), repr=False, compare=False
+    )
     results: Sequence[Mapping[str, Any]] = ()
-    holder: str = field(default="", compare=False)
+    holder: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,19 +126,22 @@ NO_EDITS = Edits()
 
 def merge(devices: Sequence[Device], edits: Edits = NO_EDITS) -> Edits:
     """All that a container gets: what its devices bring, then `edits`."""
-    values: dict[str, dict[str, None]] = {}
-    for device in devices:
-        for name, value in device.env.items():
-            values.setdefault(name, {})[value] = None
-    env = {name: ",".join(distinct) for name, distinct in values.items()}
     names = [name for device in devices for name in device.cdi_devices]
     return replace(
         edits,
-        env={**env, **edits.env},
+        env={**joined_env(devices), **edits.env},
         nodes=_overlay([node for device in devices for node in device.nodes], edits.nodes),
         mounts=_overlay([mount for device in devices for mount in device.mounts], edits.mounts),
         cdi_devices=tuple(dict.fromkeys([*names, *edits.cdi_devices])),
     )
+
+
+def joined_env(devices: Iterable[Device]) -> dict[str, str]:
+    values: dict[str, dict[str, None]] = {}
+    for device in devices:
+        for name, value in device.env.items():
+            values.setdefault(name, {})[value] = None
+    return {name: ",".join(distinct) for name, distinct in values.items()}
 
 
 def _overlay(static: Sequence[Placed], added: Sequence[Placed]) -> tuple[Placed, ...]:

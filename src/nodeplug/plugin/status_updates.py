@@ -22,7 +22,7 @@ class StatusUpdates:
     def add(self, allocation: Allocation, statuses: Mapping[str, Mapping[str, Any]]) -> None:
         if not isinstance(allocation, Allocation):
             fields.refuse("update_status's first argument", allocation, "an Allocation")
-        if not (allocation.claim and allocation.request):
+        if not (allocation.api == "dra" and allocation.request):
             raise DriverError(
                 "the device plugin API has no status to update",
                 "call update_status only when allocation.api is 'dra'",
@@ -32,7 +32,7 @@ class StatusUpdates:
 
         given = fields.mapping_of("update_status", statuses, Mapping)
         checked = checked_statuses("update_status", given, [d.id for d in allocation.devices])
-        uid = allocation.claim["metadata"]["uid"]
+        uid = allocation.holder.removeprefix("claim ")
         with self._lock:
             waiting = dict(self.of(uid))
             for device, status in checked.items():

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import nodeplug
@@ -39,6 +40,10 @@ def result(name, request="r", **fields):
 def opaque(parameters, source="FromClaim", requests=(), driver=NAME):
     entry = {"source": source, "opaque": {"driver": driver, "parameters": parameters}}
     return {**entry, "requests": list(requests)} if requests else entry
+
+
+def raw(value):
+    return msgspec.Raw(msgspec.json.encode(value))
 
 
 def condition(type_, status="True", reason="Done", **fields):

@@ -1,6 +1,6 @@
 """`Driver.plugin`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -56,8 +56,7 @@ async def test_what_prepare_was_given_is_listed_in_start_discover_and_scan(kubel
     )
     await scan_once(scanned := Cards(), settings)
     for driver in (second, scanned):
-        assert driver.at_start == driver.at_discover == [first.prepared]
-        assert driver.at_start[0].holder == holder
+        assert driver.at_start == driver.at_discover == [replace(first.prepared, holder=holder)]
         assert (driver.plugin.state_directory / "note").read_text() == "kept"
     plugin = second.plugin
     assert (plugin.node_name, plugin.kubeconfig) == (kubelet.node_name, kubelet.kubeconfig)
@@ -67,10 +66,10 @@ async def test_what_prepare_was_given_is_listed_in_start_discover_and_scan(kubel
 async def test_only_the_drivers_own_resources_are_listed_whatever_their_domain(kubelet):
     await kubelet.serve(other := type("Other", (Cards,), {"name": "other.test"})())
     await kubelet.serve(ours := type("Ours", (Cards,), {"resource": "vendor.test/card"})())
-    await hold(kubelet, "device-plugin", "other.test/card")
-    await hold(kubelet, "device-plugin", "vendor.test/card")
-    assert ours.plugin.allocations() == [ours.prepared]
-    assert other.plugin.allocations() == [other.prepared]
+    theirs = await hold(kubelet, "device-plugin", "other.test/card")
+    holder = await hold(kubelet, "device-plugin", "vendor.test/card")
+    assert ours.plugin.allocations() == [replace(ours.prepared, holder=holder)]
+    assert other.plugin.allocations() == [replace(other.prepared, holder=theirs)]
 
 
 async def test_a_damaged_checkpoint_does_not_read_as_nothing_held(kubelet):

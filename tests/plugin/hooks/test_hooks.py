@@ -136,9 +136,9 @@ async def exits(allocation):
 @pytest.mark.parametrize(
     ("prepare", "message", "traceback"),
     [
-        (lambda a: raises(KeyError("x")), "the prepare hook raised KeyError: 'x'", True),
+        (lambda a: raises(KeyError("x")), "the prepare hook raised KeyError. Fix", True),
         (lambda a: raises(StopIteration()), "raised StopIteration", True),
-        (exits, "raised SystemExit: 3", True),
+        (exits, "raised SystemExit", True),
         (lambda a: raises(nodeplug.PrepareError("busy", "wait")), "busy. Fix: wait", False),
         (lambda a: raises(nodeplug.PrepareError(OSError("busy"))), f"{NAME}: busy", False),
         (lambda a: {"env": {}}, "returned a dict. Fix: return nodeplug.Edits", False),
@@ -226,7 +226,7 @@ async def test_hooks_that_never_overlap_stay_on_one_thread(rig):
     plugin = await rig.serve(driver)
     await asyncio.gather(rig.run_pod(ONE), rig.run_pod(ONE))
     await plugin.stop()
-    assert (len(threads), len(set(threads))) == (6, 1)
+    assert (len(threads), len(set(threads))) == (8, 1)
 
 
 def cancel_other_tasks(loop):

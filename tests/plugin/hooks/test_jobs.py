@@ -37,7 +37,7 @@ async def test_a_retry_joins_the_job_and_a_late_success_counts(lab, api):
     await lab.on_offer("")
     driver.finish()
     assert await retry == await lab.start_tenant(tenant) == ""
-    assert sorted(driver.began) == ["prepare a", "reset a"]
+    assert driver.began == ["prepare a"] * (api != "dra") + ["reset a", "prepare a"]
     assert lab.metric('nodeplug_hook_calls_total{hook="reset",outcome="timeout"}') == 1
 
 
@@ -57,8 +57,8 @@ async def test_queued_jobs_go_on_without_their_callers_and_are_not_slow(lab, api
         driver.finish(f"reset {name}")
     assert [await lab.start_tenant(tenant) for tenant in tenants] == [""] * 3
     each_to_its_end = [f"{hook} {d}" for d in "abc" for hook in ("reset", "prepare")]
-    allocated_first = [f"{hook} {d}" for hook in ("prepare", "reset") for d in "abc"]
-    assert driver.began == (each_to_its_end if api == "dra" else allocated_first)
+    allocated_first = [f"prepare {d}" for d in "abc" if api != "dra"]
+    assert driver.began == allocated_first + each_to_its_end
     assert lab.metric('nodeplug_hook_calls_total{hook="reset",outcome="ok"}') == 3
     buckets = [
         f'nodeplug_hook_duration_seconds_bucket{{hook="reset",le="{s}.0"}}' for s in (10, 40)
@@ -80,7 +80,7 @@ async def test_an_allocate_waits_for_a_running_hook_and_goes_before_the_next(lab
     driver.finish()
     await admission
     assert await start == ""
-    assert driver.began[1:] == ["reset a", "prepare c", "reset b"]
+    assert driver.began[1:] == ["reset a", "prepare c", "reset b", "prepare a,b"]
 
 
 async def test_an_abandoned_allocate_never_runs(lab):
@@ -94,7 +94,7 @@ async def test_an_abandoned_allocate_never_runs(lab):
     driver.finish()
     await start
     await lab.admit("c")
-    assert driver.began == ["prepare a", "reset a", "prepare c"]
+    assert driver.began == ["prepare a", "reset a", "prepare a", "prepare c"]
 
 
 async def test_an_allocate_does_not_wait_for_the_last_tenants_queued_reset(lab):
@@ -107,7 +107,8 @@ async def test_an_allocate_does_not_wait_for_the_last_tenants_queued_reset(lab):
     tenant = await admission
     driver.finish()
     assert await lab.start_tenant(tenant) == ""
-    assert driver.began[3:] == ["reset a", "prepare c", "reset b", "reset c"]
+    assert driver.began[3:6] == ["reset a", "prepare c", "prepare a"]
+    assert driver.began[6:] == ["reset b", "prepare b", "reset c", "prepare c"]
 
 
 async def test_prefer_is_skipped_without_a_free_slot(lab):
@@ -254,7 +255,7 @@ async def test_a_second_device_plugin_stands_by_while_a_reset_runs(lab):
     await stopping
     await lab.served.wait_ready()
     assert await lab.start_tenant(tenant) == ""
-    assert new.began == [], "the old instance recorded its reset before it left"
+    assert new.began == ["prepare a"], "the old instance recorded its reset before it left"
 
 
 @both_apis

@@ -12,12 +12,12 @@ from nodeplug.host.locks import marking
 from nodeplug.model.allocation import Allocation, Edits, merge
 from nodeplug.model.devices import Device
 from nodeplug.model.errors import NodeplugError, PrepareError
-from nodeplug.plugin.collisions import log_collisions
+from nodeplug.plugin.collisions import refuse_collisions
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.device import messages
 from nodeplug.plugin.device.held import allocation_id
 from nodeplug.plugin.device.reservations import Reservations
-from nodeplug.plugin.device.resets import PendingResets
+from nodeplug.plugin.device.resets import Due, PendingResets
 from nodeplug.plugin.device.settling import Settling
 from nodeplug.plugin.hooks.driver import defines
 from nodeplug.plugin.hooks.jobs import Job, Overtaken
@@ -49,7 +49,7 @@ class ResourceService:
         self._reservations = Reservations(context, offer.name)
         self._settling = Settling(context.clock, self._is_listed)
         self._jobs = context.hooks.jobs
-        self._devices, self._withheld = offer.devices, offer.withheld
+        self._take(offer)
         self._readmitted: frozenset[str] = frozenset()
         self._list = self._listing()
         self._news = asyncio.Event()
@@ -69,9 +69,13 @@ class ResourceService:
         ]
 
     def update(self, offer: Offer) -> None:
-        if (offer.devices, offer.withheld) != (self._devices, self._withheld):
-            self._devices, self._withheld = offer.devices, offer.withheld
+        if offer != self._offer:
+            self._take(offer)
             self._relist()
+
+    def _take(self, offer: Offer) -> None:
+        self._offer, self._devices = offer, offer.devices
+        self._withheld = offer.withheld.union(offer.unusable)
 
     async def expect_readmission(self) -> None:
         """A new kubelet fails for good each pod that is not running yet, unless its devices are
@@ -220,7 +224,9 @@ class ResourceService:
             edits = (
                 await self._prepare(ids) if defines(context.driver, "prepare") else merge(devices)
             )
-            log_collisions(devices, (*edits.nodes, *edits.mounts))
+            refuse_collisions(devices, (*edits.nodes, *edits.mounts))
+            if edits.cdi_devices:
+                context.require_cdi()
             messages.add_container(response, edits)
             if self.options.pre_start_required:
                 await self._on_disk(self._resets.add, ids)
@@ -265,14 +271,27 @@ class ResourceService:
         return pb.PreStartContainerResponse()
 
     async def _reset_all(self, ids: list[str], job: Job[None]) -> None:
+        hooks, resets = self._context.hooks, self._resets
+        then: Due | None = "prepare" if defines(self._context.driver, "prepare") else None
+
         async def reset(id_: str) -> None:
-            await self._context.hooks.reset(job, self._find(id_), "device-plugin")
-            await self._on_disk(self._resets.discard, id_, marks[id_])
+            await hooks.reset(job, devices[id_], "device-plugin")
+            await self._on_disk(resets.done, id_, marks[id_], "reset", then)
 
         await job.hold(*((self.name, id_) for id_ in ids))
-        if marks := await self._on_disk(self._resets.marks, ids):
-            await self._take_turn(job, [self._find(id_) for id_ in marks])
-            await job.side_by_side(reset, list(marks))
+        marks = await self._on_disk(resets.marks, ids)
+        wiped = await self._on_disk(resets.marks, ids, then) if then else {}
+        if not (needed := [id_ for id_ in ids if id_ in marks or (then and (marks or wiped))]):
+            return
+        await self._take_turn(job, [*map(self._find, needed)])
+        devices = {id_: self._find(id_) for id_ in needed}
+        await job.side_by_side(reset, list(marks))
+        if then:  # the container keeps the edits that it was given at Allocate
+            name = allocation_id(self.name, ids)
+            await hooks.prepare(job, Allocation(name, "device-plugin", (*devices.values(),)))
+            job.step_aside()
+            for id_, mark in (wiped | marks).items():
+                await self._on_disk(resets.done, id_, mark, then)
 
     async def _take_turn(self, job: Job[Any], devices: Sequence[Device]) -> None:
         await job.hold(devices=devices)
@@ -303,6 +322,9 @@ class ResourceService:
 
     def _usable(self, ids: Iterable[str]) -> tuple[Device, ...]:
         devices = tuple(map(self._find, ids))
+        for id_ in (device.id for device in devices if device.id in self._offer.unusable):
+            reason = self._offer.unusable[id_]
+            raise PrepareError(f"device {id_!r}: {reason.cause}", reason.fix)
         if device := next((device for device in devices if not device.healthy), None):
             raise PrepareError(
                 f"device {device.id!r} is unhealthy: {device.reason or 'no reason given'}",

@@ -7,6 +7,7 @@ from nodeplug.model.names import full_name
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.holders.ledger import Holdings
 from nodeplug.plugin.observe import metrics as names
+from nodeplug.plugin.observe.serials import public_id
 
 MAX_DEVICES = 256  # with series of their own, on one node
 
@@ -32,10 +33,11 @@ def set_gauges(context: Context, holdings: Holdings) -> None:
         )
     )
     shown = {(name, id_): healthy for _, name, id_, healthy in heapq.nsmallest(MAX_DEVICES, ranked)}
-    metrics.replace(names.DEVICE_HEALTHY, shown)
+    labels = {(n, id_): (n, public_id(snapshot.resources[n].devices[id_])) for n, id_ in shown}
+    metrics.replace(names.DEVICE_HEALTHY, {labels[key]: shown[key] for key in shown})
     none = {(name,): 0 for name in snapshot.resources}
     known = not holdings.unknown  # no series is better than a wrong 0
-    metrics.replace(names.DEVICE_HELD, {key: key in held for key in shown} if known else {})
+    metrics.replace(names.DEVICE_HELD, {labels[key]: key in held for key in shown} if known else {})
     metrics.replace(names.HELD, {**none, **Counter((name,) for name, _ in held)} if known else {})
     if (stale := context.ledger.findings.stale) is not None:
         counts = {(full_name(name, domain),): count for name, count in stale.items()}

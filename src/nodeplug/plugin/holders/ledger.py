@@ -1,7 +1,7 @@
 """What pods hold, as hooks and the plugin's own tasks see it. Any thread may use it."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -21,6 +21,8 @@ class Holdings:
     ours: Sequence[Allocation] = ()
     others: Sequence[Allocation] = ()  # of other device plugins, running or not
     unknown: Sequence[NodeplugError] = field(default=(), compare=False)
+    # Makes `ours` with their configuration, which runs the author's code.
+    configured: Callable[[], Iterable[Allocation]] | None = field(default=None, compare=False)
 
     @property
     def all(self) -> list[Allocation]:
@@ -79,6 +81,7 @@ class Ledger:
             [allocation for part in parts for allocation in part.ours],
             [allocation for part in parts for allocation in part.others],
             [error for part in parts for error in part.unknown],
+            lambda: [a for p in parts for a in (p.configured() if p.configured else p.ours)],
         )
 
     def consult(self) -> Holdings:
@@ -92,7 +95,7 @@ class Ledger:
         holdings = self.consult()
         for error in holdings.unknown:
             raise TemporaryError(error.cause, error.fix)
-        return list(holdings.ours)
+        return list(holdings.configured() if holdings.configured else ())
 
     def report(self, findings: Findings) -> None:
         if findings != self.findings:

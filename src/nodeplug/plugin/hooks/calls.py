@@ -64,6 +64,8 @@ class Hooks:
         await self.stuck.load()
         try:
             await self._alone("start", (), _ignore, self._driver.timeouts.stuck)
+        except HookCrashed as error:
+            raise ServeError(f"{error.cause}: {error.__cause__}") from error.__cause__
         except PrepareError as error:
             raise ServeError(error.cause, error.fix) from error.__cause__
 

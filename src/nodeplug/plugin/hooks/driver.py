@@ -138,7 +138,8 @@ class Driver:
         """Make devices ready, and return what the container needs beyond their own fields.
 
         Device plugin API: it runs per container, while the pod is admitted, and may repeat for
-        devices that are in use. An error fails the pod for good.
+        devices that are in use. An error fails the pod for good. It runs once more after `reset`,
+        to load again what that erased; the container keeps the first call's edits.
 
         DRA: it runs once per request of a claim, however many pods share the claim. It runs again,
         with the same `allocation.id`, after an error, a crash in mid-call or a reboot, possibly

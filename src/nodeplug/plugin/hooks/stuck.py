@@ -147,7 +147,7 @@ def _read(directories: Iterable[Path]) -> dict[Path, StuckMark]:
             marks[path] = msgspec.json.decode(path.read_bytes(), type=StuckMark)
         except FileNotFoundError:
             pass
-        except (OSError, ValueError, msgspec.MsgspecError) as error:
+        except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
             log.error("removing %s, which is damaged (%s); its device is tried again", path, error)
             files.remove(path)
     return marks

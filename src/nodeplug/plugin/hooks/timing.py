@@ -29,7 +29,11 @@ class HookTimeout(PrepareError):
 
 
 class HookCrashed(PrepareError):
-    """A hook raised the author's own exception, which is `__cause__`."""
+    """A hook raised the author's own exception, which is `__cause__`.
+
+    Its text may hold the operator's secrets, such as a command line. Errors reach tenants and the
+    listener, so this one has only the type.
+    """
 
 
 @dataclass(frozen=True)
@@ -128,5 +132,6 @@ def _result(work: Work[T], execution: Execution) -> T:
     if isinstance(error, NodeplugError):
         raise error from None
     if error:
-        raise HookCrashed(f"the {work.hook} hook raised {type(error).__name__}: {error}") from error
+        cause = f"the {work.hook} hook raised {type(error).__name__}"
+        raise HookCrashed(cause, "see the driver's log") from error
     return execution.value  # type: ignore[no-any-return]

@@ -58,9 +58,12 @@ class ClaimLookup:
 
         async def add_users(record: Record) -> None:
             neighbours = {uid for uid, namespace in pods.items() if namespace == record.namespace}
-            users = neighbours & _reserved_for(record.claim)
+            facts = record.facts
+            users = neighbours & {user.uid for user in facts.status.reserved_for}
+            # One from a template belongs to its pod.
+            shared = all(owner.kind != "Pod" for owner in facts.metadata.owner_references)
             # The kubelet prepares a claim only for its first pod, so the record knows no later one.
-            if neighbours - users and _may_be_shared(record.claim):
+            if neighbours - users and shared:
                 try:
                     async with clock.timeout(seconds):
                         claim = await cluster.claim(record.namespace, record.name)
@@ -89,8 +92,3 @@ class ClaimLookup:
 
 def _reserved_for(claim: Object) -> set[str]:
     return {user["uid"] for user in list_at(claim, "status", "reservedFor")}
-
-
-def _may_be_shared(claim: Object) -> bool:
-    """One from a template belongs to its pod."""
-    return all(owner["kind"] != "Pod" for owner in list_at(claim, "metadata", "ownerReferences"))

@@ -6,17 +6,19 @@ import logging
 import math
 import resource
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from http import HTTPStatus
 from typing import NoReturn
 
 from nodeplug.host.files import fix_for
+from nodeplug.model.devices import Device
 from nodeplug.model.errors import ConfigError, with_fix
 from nodeplug.model.text import encodable
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.hooks.threads import Execution, HookLoop, Threads
 from nodeplug.plugin.observe.backlog import Backlog
 from nodeplug.plugin.observe.metrics import READY, Metric, render_registered
+from nodeplug.plugin.observe.serials import with_public_ids
 
 log = logging.getLogger(__name__)
 
@@ -136,12 +138,17 @@ class _Probes:
             return _verdict(await self._problem())
         if path == b"/ready":
             await status.refresh(_REFRESH_SECONDS)
-            return _verdict(status.reason)
+            reason = status.reason
+            return _verdict(reason and with_public_ids(reason, self._devices()))
         if path == b"/metrics":
             metrics.set(READY, value=status.ready)
             metrics.set(DROPPED_LINES, value=Backlog.dropped)
             return _response(HTTPStatus.OK, metrics.render() + await self._collect(), _METRICS_TYPE)
         return _response(HTTPStatus.NOT_FOUND)
+
+    def _devices(self) -> Iterable[Device]:
+        snapshot = self._context.inventory._found
+        return snapshot.devices() if snapshot else ()
 
     async def _collect(self) -> bytes:
         """An author's collector may ask the hardware, so it must stay off the serving loop."""

@@ -9,6 +9,7 @@ import pytest
 
 import nodeplug
 from nodeplug.plugin.dra.claims.config import ConfigSchema
+from tests.plugin.dra.support import raw
 
 
 class Colour(enum.Enum):
@@ -41,8 +42,10 @@ class Outer:
 
 def test_valid_parameters_become_the_authors_types():
     parameters = {"mode": "b", "items": [{"n": 1}], "gear": {"type": "Fast", "topSpeed": 2}}
-    assert ConfigSchema(Outer).parse(parameters, "it") == Outer("b", items=[Inner(1)], gear=Fast(2))
-    assert ConfigSchema(dict).parse({"any": [1]}, "it") == {"any": [1]}
+    assert ConfigSchema(Outer).parse(raw(parameters), "it") == Outer(
+        "b", items=[Inner(1)], gear=Fast(2)
+    )
+    assert ConfigSchema(dict).parse(raw({"any": [1]}), "it") == {"any": [1]}
 
 
 @pytest.mark.parametrize(
@@ -62,7 +65,7 @@ def test_valid_parameters_become_the_authors_types():
 )
 def test_a_refusal_says_where_and_quotes_no_value(parameters, cause):
     with pytest.raises(nodeplug.PrepareError) as refusal:
-        ConfigSchema(Outer).parse(parameters, "it")
+        ConfigSchema(Outer).parse(raw(parameters), "it")
     assert cause in str(refusal.value) and "secret" not in str(refusal.value)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import nodeplug
 from nodeplug.plugin.dra.claims.config import ConfigSchema
-from tests.plugin.dra.support import Lab, opaque, result
+from tests.plugin.dra.support import Lab, opaque, raw, result
 
 
 class Gpu(msgspec.Struct, tag_field="kind", tag="GpuConfig"):
@@ -42,7 +42,7 @@ async def test_entries_of_one_kind_merge_and_another_kind_replaces_them(node):
 )
 def test_a_tenant_is_told_the_kinds_and_their_fields(parameters, cause):
     with pytest.raises(nodeplug.PrepareError) as raised:
-        ConfigSchema(Gpu | Mig).parse(parameters, "it")
+        ConfigSchema(Gpu | Mig).parse(raw(parameters), "it")
     assert cause in str(raised.value)
     assert "secret" not in str(raised.value)
 

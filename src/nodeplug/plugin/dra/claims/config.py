@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from nodeplug.kube.objects import Object
+from nodeplug.kube import opaque
 from nodeplug.model.errors import DriverError, NodeplugError, PrepareError
 
 _OBJECT_TYPES = (inspect.StructType, inspect.DataclassType, inspect.TypedDictType)
@@ -35,9 +35,9 @@ class ConfigSchema:
                 "make it a dataclass, a msgspec Struct or dict, or a union of tagged Structs",
             )
 
-    def parse(self, parameters: Object | None, whose: str, *, exact: bool = True) -> Any:
+    def parse(self, data: msgspec.Raw, whose: str, *, exact: bool = True) -> Any:
         """This runs the author's `__post_init__`. Unknown fields pass unless `exact`."""
-        if parameters is None:
+        if (parameters := opaque.load(data)) is None:
             return None
         if self._kind is None:
             raise InvalidConfig(
@@ -49,8 +49,8 @@ class ConfigSchema:
             tags = ", ".join(repr(tag) for _, tag in self._tags)
             fault = f"`$.{self.tag_field}` must be one of {tags}"
         if fault is None:
-            try:  # by way of JSON, so that a hook cannot change the record's own copy
-                return msgspec.json.decode(msgspec.json.encode(parameters), type=self._kind)
+            try:
+                return msgspec.json.decode(data, type=self._kind)
             except msgspec.ValidationError as error:
                 fault = _QUOTED_VALUE.sub(r"\1\2", str(error))
             except NodeplugError as error:

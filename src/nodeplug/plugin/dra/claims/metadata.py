@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from nodeplug.host import files
-from nodeplug.kube.objects import Object, at
+from nodeplug.kube.objects import Object
 from nodeplug.model.devices import Mount
 from nodeplug.model.errors import PrepareError
 from nodeplug.model.names import is_dns_label
@@ -84,4 +84,4 @@ class MetadataFiles:
 
 def _pod_claim_name(record: Record) -> str:
     """How the pod names a claim that was made from a template."""
-    return str(at(record.claim, "metadata", "annotations", _POD_CLAIM_NAME) or "")
+    return record.facts.metadata.annotations.name

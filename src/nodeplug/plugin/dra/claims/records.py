@@ -11,14 +11,18 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from nodeplug.cdi.spec import CdiError, ContainerEdits, Spec, validate
+from nodeplug.kube import opaque
 from nodeplug.kube.objects import Object
 from nodeplug.model.devices import Attribute, Device, DeviceNode, Mount, Scalar, Version
 from nodeplug.model.errors import DriverError, PrepareError
 from nodeplug.model.names import dra_name
 
 VERSION = 1
+NO_CONFIG = msgspec.Raw(b"null")
 
 _UID = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9-]{0,62}[A-Za-z0-9])?")
+# What a tenant wrote. An earlier release stored it however deep it was.
+_OPAQUE = re.compile(rb'[{,]"(?:parameters|data|config|classConfig)":(?=\{)')
 
 
 class _Stored(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -136,10 +140,34 @@ class StoredRequest(_Stored, frozen=True):
     name: str
     grants: list[Grant]
     admin_access: bool = False
-    config: Object | None = None
-    class_config: Object | None = None
+    config: msgspec.Raw = NO_CONFIG
+    class_config: msgspec.Raw = NO_CONFIG
     edits: dict[str, ContainerEdits] | None = None  # by CDI device, once `prepare` has succeeded
     metadata_generation: int = 0  # of its device metadata file, if it has one
+
+
+class _Reference(_Stored, frozen=True):
+    uid: str = ""
+    kind: str = ""
+
+
+class _ClaimMetadata(_Stored, frozen=True):
+    class Annotations(msgspec.Struct, frozen=True):
+        name: str = msgspec.field(name="resource.kubernetes.io/pod-claim-name", default="")
+
+    annotations: Annotations = Annotations()
+    owner_references: list[_Reference] = []
+
+
+class _ClaimStatus(_Stored, frozen=True):
+    reserved_for: list[_Reference] = []
+
+
+class ClaimFacts(_Stored, frozen=True):
+    """The little that nodeplug itself reads in a stored claim."""
+
+    metadata: _ClaimMetadata = _ClaimMetadata()
+    status: _ClaimStatus = _ClaimStatus()
 
 
 class Record(_Stored, frozen=True):
@@ -149,10 +177,14 @@ class Record(_Stored, frozen=True):
     name: str
     state: Literal["preparing", "prepared"]
     boot_id: str
-    claim: Object
+    claim: msgspec.Raw  # like `config`: decoded, what a tenant wrote can take 25 times its size
     requests: list[StoredRequest]
     clean: list[str] = []  # devices that need no reset for as long as this claim holds them
     spec: Object | None = None  # as in the CDI file
+
+    @property
+    def facts(self) -> ClaimFacts:
+        return msgspec.json.decode(self.claim, type=ClaimFacts)
 
     @property
     def held(self) -> set[str]:
@@ -216,11 +248,13 @@ def encode(record: Record) -> bytes:
 
 def decode(data: bytes, uid: str) -> Record:
     """All that later steps rely on is checked here, so that they cannot fail on a record."""
+    data = opaque.without_unreadable(data, _OPAQUE)
     try:
         version = msgspec.json.decode(data, type=_Header).version
         if version != VERSION:
             raise Damaged(f"it has version {version}, and this release reads {VERSION}")
         record = msgspec.json.decode(data, type=Record)
+        _ = record.facts
         for grant in record.grants:
             grant.device.restore()
             msgspec.convert(grant.result, _Result)

@@ -14,7 +14,7 @@ from nodeplug.plugin.dra.claims.janitor import Janitor
 from nodeplug.plugin.dra.claims.jobs import Claims, log_failure
 from nodeplug.plugin.dra.claims.records import Record, check_uid
 from nodeplug.plugin.dra.claims.status_writer import StatusWriter
-from nodeplug.plugin.dra.claims.transitions import Held
+from nodeplug.plugin.dra.claims.transitions import Held, trimmed
 from nodeplug.plugin.dra.cluster import Cluster
 from nodeplug.plugin.observe.metrics import CLAIM_CALLS
 from nodeplug.wire import methods
@@ -148,8 +148,9 @@ class Service(RecordService):
             ) from None
         if claim is None:
             raise PrepareError("the claim was not found", "create it again, and then its pod")
+        claim = trimmed(claim, self._context.driver.name)
         record = await self._claims.prepare(claim, reference.uid, deadline)
-        await self._statuses.write(claim, record, deadline)
+        await self._statuses.write({}, record, deadline)
         return record
 
     async def _is_leaving(self, holder: Record, deadline: float) -> bool:

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from nodeplug.cdi import spec as cdi
 from nodeplug.host import files
 from nodeplug.kube.objects import Object
-from nodeplug.model.allocation import NO_EDITS, Edits, Hook, merge
-from nodeplug.model.devices import DeviceNode, Mount
+from nodeplug.model.allocation import NO_EDITS, Edits, Hook, joined_env, merge
+from nodeplug.model.devices import Device, DeviceNode, Mount
 from nodeplug.model.errors import PrepareError, with_fix
 from nodeplug.model.names import digest
-from nodeplug.plugin.collisions import log_collisions
+from nodeplug.plugin.collisions import refuse_collisions
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims.metadata import MetadataFiles
 from nodeplug.plugin.dra.claims.records import Grant, Record, StoredRequest, is_uid
@@ -54,7 +54,10 @@ class SpecFiles:
             added = dataclasses.replace(added, mounts=[*added.mounts, mount])
         devices = [grant.device.restore() for grant in request.grants]
         merged = merge(devices, added)
-        log_collisions(devices, (*merged.nodes, *merged.mounts))
+        refuse_collisions(devices, (*merged.nodes, *merged.mounts))
+        # The requests may meet in one container, where the last value of a variable would win.
+        of_claim = joined_env(grant.device.restore() for grant in record.grants)
+        env = {name: added.env.get(name, of_claim.get(name, "")) for name in merged.env}
         targets = {node: files.resolve(self._host_root, node.host_path) for node in merged.nodes}
         nodes: dict[DeviceNode, list[cdi.CdiNode]] = {}
         for node, target in targets.items():
@@ -71,7 +74,7 @@ class SpecFiles:
             own = {*device.nodes, *device.mounts, *added.nodes, *added.mounts}
             once = NO_EDITS if grants else added  # a hook in each entry would run for each
             entry = cdi.ContainerEdits(
-                env=_variables(merged.env),
+                env=_variables(env),
                 device_nodes=[n for node in merged.nodes if node in own for n in nodes[node]],
                 mounts=[_mount(mount) for mount in merged.mounts if mount in own],
                 hooks=[_hook(hook) for hook in once.hooks],
@@ -186,6 +189,24 @@ class SpecFiles:
         except OSError:
             return False
         return files.is_device_node(mode)
+
+
+def refuse_collisions_of(record: Record) -> None:
+    """A driver is not told which containers use which requests, so all may meet in one."""
+    if len(record.requests) < 2:
+        return
+    devices: list[Device] = []
+    given: dict[str, DeviceNode | Mount] = {}
+    for request in record.requests:
+        for grant in request.grants:
+            device = grant.device.restore()
+            if entry := (request.edits or {}).get(_entry_name(record, request, grant)):
+                nodes = [DeviceNode(n.host_path or n.path, n.path) for n in entry.device_nodes]
+                # Not the mounts of `prepare`, which may well be a directory for each request.
+                mounts = {mount.container_path: mount for mount in device.mounts}
+                given |= {node.container_path: node for node in nodes} | mounts
+                devices.append(dataclasses.replace(device, nodes=nodes))
+    refuse_collisions(devices, given.values())
 
 
 def _entry_name(record: Record, request: StoredRequest, grant: Grant) -> str:

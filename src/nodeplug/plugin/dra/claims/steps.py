@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
+import msgspec
 from msgspec.structs import replace
 
 from nodeplug.cdi.spec import parse_name
@@ -18,8 +19,8 @@ from nodeplug.model.names import full_name
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims import transitions
 from nodeplug.plugin.dra.claims.config import ConfigSchema, InvalidConfig
-from nodeplug.plugin.dra.claims.records import Record, StoredRequest, copied
-from nodeplug.plugin.dra.claims.specs import SpecFiles
+from nodeplug.plugin.dra.claims.records import NO_CONFIG, Record, StoredRequest, copied
+from nodeplug.plugin.dra.claims.specs import SpecFiles, refuse_collisions_of
 from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.dra.slices.pool import devices_by_name
 from nodeplug.plugin.hooks.driver import defines
@@ -81,6 +82,7 @@ class Steps:
                 raise
         record = await self._run_hooks(job, record, configs)
         job.step_aside()
+        refuse_collisions_of(record)
         record = transitions.finish(record, self._specs.spec_of(record.requests))
         await self._store.write(record)
         for request in record.requests:
@@ -163,6 +165,10 @@ class Steps:
             self._context.boot_id,
             self._schema.tag_field,
         )
+        for offer in self._context.inventory.found.offers("dra"):
+            for grant in record.grants if offer.unusable else ():
+                if reason := offer.unusable.get(grant.device.id):
+                    raise PrepareError(f"device {grant.name}: {reason.cause}", reason.fix)
         return transitions.resume(record, previous)
 
     def _admit(self, record: Record, previous: Record | None) -> Record:
@@ -172,7 +178,7 @@ class Steps:
     async def _configs(self, job: Job[Any], record: Record, *, exact: bool = True) -> _Configs:
         """In a turn of their own, because a `__post_init__` is the author's code."""
 
-        def parse(parameters: Object | None, whose: str) -> Any:
+        def parse(parameters: msgspec.Raw, whose: str) -> Any:
             try:
                 return self._schema.parse(parameters, whose, exact=exact)
             except InvalidConfig:
@@ -191,7 +197,7 @@ class Steps:
                 for r in record.requests
             }
 
-        if all(r.config is None and r.class_config is None for r in record.requests):
+        if all(r.config == r.class_config == NO_CONFIG for r in record.requests):
             return {}
         return await job.run(Work("Config", parse_all))
 
@@ -211,7 +217,7 @@ def allocation_of(record: Record, request: StoredRequest, configs: _Configs) -> 
         request=request.name,
         config=config,
         class_config=class_config,
-        claim=copied(record.claim),
+        claim=cast(Object, record.claim),
         results=tuple(copied(grant.result) for grant in request.grants),
         holder=f"claim {record.uid}",
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import os
 import threading
@@ -18,6 +19,9 @@ from nodeplug.plugin.dra.claims.records import Record
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+# Unlike a shortage or a permission, these tell nothing of the other records, and do not pass.
+_FAULTS_OF_THE_FILE = (errno.EISDIR, errno.ELOOP, errno.EIO, errno.EBADMSG, errno.ENXIO)
 
 
 async def _on_disk(work: Callable[[], T]) -> T:
@@ -85,7 +89,9 @@ class ClaimStore:
             return records.decode(path.read_bytes(), uid)
         except FileNotFoundError:
             return None
-        except (records.Damaged, IsADirectoryError) as error:
+        except (records.Damaged, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in _FAULTS_OF_THE_FILE:
+                raise
             aside = path.with_name(f"{path.name}.{os.urandom(3).hex()}.damaged")
             path.rename(aside)
             cause = f"the record of claim {uid} is damaged ({error}), and is now {aside}"

@@ -11,15 +11,26 @@ While `preparing`, the resets and requests that have succeeded are noted, and on
 import enum
 from collections.abc import Iterable, Mapping
 
+import msgspec
 from msgspec.structs import replace
 
+from nodeplug.kube import opaque
 from nodeplug.kube.objects import Object, at, list_at
 from nodeplug.model.devices import Device
 from nodeplug.model.errors import PrepareError
 from nodeplug.model.names import is_dns_label
-from nodeplug.plugin.dra.claims.records import VERSION, Grant, Record, StoredDevice, StoredRequest
+from nodeplug.plugin.dra.claims.records import (
+    NO_CONFIG,
+    VERSION,
+    Grant,
+    Record,
+    StoredDevice,
+    StoredRequest,
+)
 
 _RECREATE = "delete the pod, so that its claim is allocated afresh"
+_SOURCES = ("FromClaim", "FromClass")
+_MAX_CONFIG_BYTES = 128 << 10  # counted for each request to which an entry applies
 
 
 class Step(enum.Enum):
@@ -38,6 +49,29 @@ class Held(PrepareError):
             "wait until that claim's pods have stopped",
         )
         self.holder = holder
+
+
+def trimmed(claim: Object, driver: str) -> Object:
+    """Without what is other drivers', and with all that a tenant can make large as bytes."""
+
+    def pack(parent: Object, *keys: str) -> None:
+        for key in keys:
+            if key in parent:
+                parent[key] = msgspec.Raw(msgspec.json.encode(parent[key]))
+
+    claim["metadata"].pop("managedFields", None)
+    for devices in (at(claim, "spec", "devices"), at(claim, "status", "allocation", "devices")):
+        if entries := list_at(devices, "config"):
+            devices["config"] = [e for e in entries if at(e, "opaque", "driver") == driver]
+            for entry in devices["config"]:
+                pack(entry["opaque"], "parameters")
+    for entry in list_at(claim, "status", "devices"):
+        if entry.get("driver") != driver:
+            entry.pop("data", None)
+    pack(claim, "spec")
+    pack(claim["metadata"], "labels", "annotations", "finalizers", "ownerReferences")
+    pack(claim.get("status") or {}, "devices")
+    return claim
 
 
 def our_results(claim: Object, uid: str, driver: str) -> list[Object]:
@@ -88,23 +122,30 @@ def begin(
     boot_id: str,
     tag_field: str | None = None,
 ) -> Record:
-    """The `preparing` record of a claim. `devices` are by their DRA name."""
-    metadata = {k: v for k, v in claim["metadata"].items() if k != "managedFields"}
+    """The `preparing` record of a `trimmed` claim. `devices` are by their DRA name."""
+    metadata = claim["metadata"]
     by_request: dict[str, list[Object]] = {}
     for result in our_results(claim, metadata["uid"], driver):
         by_request.setdefault(_request_name(result), []).append(result)
-    requests = []
+    requests, config_bytes = [], 0
     for name, results in by_request.items():
         if not is_dns_label(name):
             raise PrepareError(f"{name!r} is not the name of a request", _RECREATE)
         admin = all(result.get("adminAccess") for result in results)
+        own, of_class = (_applying(claim, source, results[0]["request"]) for source in _SOURCES)
+        if (config_bytes := config_bytes + sum(map(len, own + of_class))) > _MAX_CONFIG_BYTES:
+            raise PrepareError(
+                f"the claim has over {_MAX_CONFIG_BYTES >> 10} KiB of configuration for this "
+                "driver, counted once for each request that it applies to",
+                "shorten it, or name in each entry's `requests` only those that need it",
+            )
         requests.append(
             StoredRequest(
                 name,
                 [Grant(r, StoredDevice.of(_device(r, pool, devices, admin))) for r in results],
                 admin,
-                _parameters(claim, driver, "FromClaim", results[0]["request"], tag_field),
-                _parameters(claim, driver, "FromClass", results[0]["request"], tag_field),
+                _merged(own, tag_field),
+                _merged(of_class, tag_field),
             )
         )
     return Record(
@@ -114,7 +155,7 @@ def begin(
         metadata["name"],
         "preparing",
         boot_id,
-        {**claim, "metadata": metadata},
+        msgspec.Raw(opaque.without_unreadable(msgspec.json.encode(claim))),
         requests,
     )
 
@@ -185,21 +226,30 @@ def _device(result: Object, pool: str, devices: Mapping[str, Device], admin: boo
     return device
 
 
-def _parameters(
-    claim: Object, driver: str, source: str, request: str, tag_field: str | None
-) -> Object | None:
-    """The opaque configuration that applies to a request. For each key, the last entry wins.
+def _applying(claim: Object, source: str, request: str) -> list[msgspec.Raw]:
+    """The opaque parameters for a request, which may be a subrequest."""
+    names = {request, request.partition("/")[0]}
+    return [
+        entry["opaque"].get("parameters", NO_CONFIG)
+        for entry in _allocated(claim, "config")
+        if entry.get("source") == source and not names.isdisjoint(entry.get("requests") or names)
+    ]
 
-    An entry of another kind, by `tag_field`, replaces those before it.
-    """
-    merged: Object | None = None
-    for entry in _allocated(claim, "config"):
-        opaque, names = entry.get("opaque") or {}, entry.get("requests")
-        applies = not names or request in names or request.partition("/")[0] in names
-        if applies and entry.get("source") == source and opaque.get("driver") == driver:
-            if not isinstance(opaque.get("parameters"), dict):
-                raise PrepareError("opaque parameters are not an object", "correct the claim")
-            before, merged = merged or {}, {**(merged or {}), **opaque["parameters"]}
-            if tag_field and tag_field in before and before[tag_field] != merged[tag_field]:
-                merged = opaque["parameters"]
-    return merged
+
+def _merged(entries: list[msgspec.Raw], tag_field: str | None) -> msgspec.Raw:
+    """For each key, the last entry wins. One of another kind, by `tag_field`, replaces the rest."""
+    merged: Object = {}
+    for entry in entries:
+        try:
+            if not isinstance(parameters := opaque.load(entry), dict):
+                raise ValueError("it is not an object")
+        except ValueError as error:
+            cause = f"the claim has invalid configuration: {error}"
+            raise PrepareError(cause, "correct its parameters") from None
+        if (
+            tag_field in merged
+            and parameters.get(tag_field, merged[tag_field]) != merged[tag_field]
+        ):
+            merged = {}
+        merged |= parameters
+    return msgspec.Raw(msgspec.json.encode(merged)) if entries else NO_CONFIG
