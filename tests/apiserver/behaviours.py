@@ -245,7 +245,7 @@ async def opaque_parameters_are_limited_only_by_their_bytes(api, http):
     assert len(others) == 2
     status = allocated(devices=[device_status(data=msgspec.Raw(nested(5118)))])
     updated = await api.update_status("ResourceClaim", deep | {"status": status})
-    assert updated["status"] == status
+    assert updated["status"]["devices"][0]["data"] == status["devices"][0]["data"]
     assert await api.delete("ResourceClaim", "c0")
 
 

@@ -1,6 +1,14 @@
 """Objects to send, in v1 form."""
 
 DRIVER = "example.ai"
+# Opaque parameters as kubectl sends them, and last as the official Python client does.
+SPELLINGS = {
+    "plain": b'{"text":"fast"}',
+    "ampersand": rb'{"text":"a?b=1\u0026c=2"}',
+    "less-than": rb'{"text":"load \u003c 3"}',
+    "small-number": b'{"rate":0.000001}',
+    "spaces": b'{"text": "fast"}',
+}
 
 
 def resource_slice(*devices, metadata=None, **spec):

@@ -3,10 +3,12 @@
 import json
 import os
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nodeplug.apiserver import spelling
 from nodeplug.apiserver.http import HttpRequest
 from nodeplug.apiserver.kinds import Features
 from nodeplug.apiserver.protobuf import MEDIA_TYPE
@@ -176,6 +178,43 @@ def test_damaged_protobuf(position, removed, inserted):
     body = SLICE_IN_PROTOBUF[:position] + inserted + SLICE_IN_PROTOBUF[position + removed :]
     server.survives("POST", server.slices, body, MEDIA_TYPE)
     server.survives("DELETE", f"{server.slices}/a", body, MEDIA_TYPE)
+
+
+@fuzz
+@given(values, st.data())
+def test_opaque_bytes_are_taken_if_and_only_if_they_are_json(value, data):
+    text = msgspec.json.encode([value]).decode()
+    position = data.draw(st.integers(0, len(text)))
+    inserted = data.draw(st.sampled_from(["", *'[]{},:"\\ 0e-.\n']))
+    text = text[:position] + inserted + text[position + data.draw(st.integers(0, 1)) :]
+    try:
+        json.loads(text)
+    except ValueError:
+        with pytest.raises(ValueError, match="not JSON"):
+            spelling.stored(msgspec.Raw(text))
+    else:
+        shown = spelling.as_json(spelling.stored(msgspec.Raw(text)))
+        assert json.loads(bytes(shown)) == json.loads(text)
+
+
+@pytest.mark.parametrize("version", ["v1", "v1beta1"])
+def test_a_claim_is_the_same_in_protobuf_as_in_json(version):
+    server, compared = Server(version), 0
+    accept = {"authorization": "Bearer token", "accept": MEDIA_TYPE}
+    for name, (body, status) in cases.CASES.items():
+        if name.startswith("slice") or status > 201:
+            continue
+        sent = msgspec.json.encode(from_v1(body if "kind" in body else claim(), version))
+        code, stored = server.send("POST", server.claims, sent)
+        assert code == 201, (name, stored)
+        path = f"{server.claims}/{stored['metadata']['name']}"
+        if "kind" not in body:
+            stored = server.send("PUT", f"{path}/status", stored | {"status": body})[1]
+        read = server.router.respond(HttpRequest("GET", path, accept)).body
+        for target in (path, f"{path}/status"):
+            assert server.send("PUT", target, read, MEDIA_TYPE) == (200, stored), name
+        compared += 1
+    assert compared > 10
 
 
 PARAMETERS = ["watch", "fieldSelector", "labelSelector", "resourceVersion", "timeoutSeconds"]

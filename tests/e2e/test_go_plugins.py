@@ -120,7 +120,7 @@ def upstream_fields(version):
 @pytest.mark.parametrize("version", ["v1", "v1beta2", "v1beta1"])
 def test_the_field_table_agrees_with_the_go_modules(version):
     ours, theirs = schema(version, GO_MODULES_MINOR), upstream_fields(version)
-    scalars = {"int": "int64", "quantity": "Quantity", "time": "Time", "json": "RawExtension"}
+    scalars = {"int": "int64", "quantity": "Quantity", "time": "Time", "raw": "RawExtension"}
 
     def compare(our_name, their_name):
         upstream = dict(theirs[their_name])

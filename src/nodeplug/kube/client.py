@@ -31,6 +31,8 @@ _PAGE_BYTES = 16 << 20  # one object can have 1.5 MiB, so a page can have far mo
 _WITH_OPAQUE_VALUES = re.compile("/(resourceclaims|resourceclaimtemplates|deviceclasses)(/|$)")
 # An API server sends a bookmark each minute. TCP's keep-alive reaches only as far as a proxy.
 _SILENT_SECONDS = 100
+_PROTOBUF = "application/vnd.kubernetes.protobuf"
+_PROTOBUF_PREFIX = b"k8s\0"
 _NO_ANSWER = "the API server did not answer in time"
 _UNTRUSTED = "check the cluster's CA, that the certificate names this address, and the node's clock"
 
@@ -125,6 +127,13 @@ class ApiClient:
         with _translated(f"{method} {path}"):
             return self._decode(content, path)
 
+    async def protobuf(self, method: str, path: str, body: bytes = b"") -> bytes:
+        """The body and the answer are each a runtime.Unknown."""
+        answer = await self._fetch(method, path, {}, body and _PROTOBUF_PREFIX + body, None)
+        if not answer.startswith(_PROTOBUF_PREFIX):
+            raise ApiError(406, "the answer is not in protobuf", request=f"{method} {path}")
+        return answer.removeprefix(_PROTOBUF_PREFIX)
+
     def _decode(self, content: bytes, path: str) -> Object:
         if f"/{GROUP}/" in path and _WITH_OPAQUE_VALUES.search(path):
             return opaque.decode(content, raw=self._raw_opaque)
@@ -165,7 +174,7 @@ class ApiClient:
         method: str,
         path: str,
         query: Query,
-        body: Object | None,
+        body: Object | bytes | None,
         timeout: float | None,
         max_bytes: int | None = None,
     ) -> bytes:
@@ -186,17 +195,20 @@ class ApiClient:
             raise
 
     async def _open(
-        self, method: str, path: str, query: Query, body: Object | None
+        self, method: str, path: str, query: Query, body: Object | bytes | None
     ) -> httpcore.Response:
+        """A body of bytes, even of none, makes it an exchange in protobuf."""
         headers = {
             "Host": self._server.netloc.rpartition("@")[2],
             "Accept": "application/json, */*",
             "User-Agent": "nodeplug",
         }
-        if body is not None:
+        content = b""
+        if isinstance(body, bytes):
+            content, headers["Accept"], headers["Content-Type"] = body, _PROTOBUF, _PROTOBUF
+        elif body is not None:
             subtype = "merge-patch+json" if method == "PATCH" else "json"
-            headers["Content-Type"] = f"application/{subtype}"
-        content = b"" if body is None else msgspec.json.encode(body)
+            content, headers["Content-Type"] = msgspec.json.encode(body), f"application/{subtype}"
         if content:
             headers["Content-Length"] = str(len(content))
         target = quote(self._server.path.rstrip("/") + path, safe="/%:")
@@ -221,13 +233,9 @@ class ApiClient:
                 answer = b"" if response.status < 300 else await _read(response)
         if response.status < 300:
             return response
-        try:
-            status = _decode(answer)
-        except (msgspec.MsgspecError, UnicodeError, RecursionError):
-            status = {"message": answer.decode(errors="replace").strip()[:200]}
         wait = next((v for name, v in response.headers if name.lower() == b"retry-after"), b"")
         raise _refusal(
-            f"{method} {path}", {**status, "code": response.status}, wait.decode("latin-1")
+            f"{method} {path}", {**_status(answer), "code": response.status}, wait.decode("latin-1")
         )
 
 
@@ -315,6 +323,13 @@ class Collection:
     async def update(self, obj: Object, *, subresource: str = "") -> Object:
         return await self._write("PUT", self._path_of(obj["metadata"]["name"], subresource), obj)
 
+    async def get_protobuf(self, name: str) -> bytes:
+        """In the version that is served, with opaque values as they are stored."""
+        return await self._client.protobuf("GET", self._path_of(name))
+
+    async def update_protobuf(self, name: str, data: bytes, *, subresource: str = "") -> bytes:
+        return await self._client.protobuf("PUT", self._path_of(name, subresource), data)
+
     async def patch(self, name: str, patch: Object, *, subresource: str = "") -> Object:
         """Apply a JSON merge patch, which is sent as it is."""
         path = self._path_of(name, subresource)
@@ -363,6 +378,22 @@ async def _read(response: httpcore.Response, max_bytes: int | None = None) -> by
 
 def _decode(content: bytes) -> Object:
     return msgspec.json.decode(content, type=dict[str, Any])
+
+
+def _status(answer: bytes) -> Object:
+    """What the answer to a failed request says, in whichever form it came."""
+    if answer.startswith(_PROTOBUF_PREFIX):
+        from google.protobuf.message import DecodeError
+
+        from nodeplug.wire.messages.claim_pb2 import Refusal
+
+        with contextlib.suppress(DecodeError, UnicodeError):
+            status = Refusal.FromString(answer.removeprefix(_PROTOBUF_PREFIX)).status
+            return {"message": status.message.decode(), "reason": status.reason.decode()}
+    try:
+        return _decode(answer)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError):
+        return {"message": answer.decode(errors="replace").strip()[:200]}
 
 
 def _refusal(request: str, status: Object, retry_after: str = "") -> ApiError:

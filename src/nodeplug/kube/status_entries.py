@@ -1,6 +1,6 @@
 """An entry of a claim's `status.devices`: what a driver may put there, and how entries merge."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -42,7 +42,7 @@ def checked_status(source: str, device_id: str, status: Mapping[str, Any]) -> Ob
         known = msgspec.convert(plain, _Status)
         if len(msgspec.json.encode(known.data)) > _MAX_DATA_BYTES or len(known.conditions) > 8:
             raise ValueError("it is too large")
-    except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
         raise DriverError(
             f"{source} of device {device_id!r}: {error}",
             "give it `data` (an object of at most 10 KiB), `networkData`, or up to 8 `conditions` "
@@ -60,10 +60,6 @@ def merged(entry: Object, ours: Object) -> Object:
     conditions = {each["type"]: each for each in entry.get("conditions") or ()}
     for type_, condition in {each["type"]: each for each in ours.get("conditions", ())}.items():
         old = conditions.get(type_, {})
-        unchanged = old.get("status") == condition["status"]
-        conditions[type_] = condition | (only(old, ["lastTransitionTime"]) if unchanged else {})
+        since = old.get("lastTransitionTime") if old.get("status") == condition["status"] else None
+        conditions[type_] = condition | ({"lastTransitionTime": since} if since else {})
     return entry | ours | ({"conditions": list(conditions.values())} if conditions else {})
-
-
-def only(value: Object, fields: Iterable[str]) -> Object:
-    return {name: value[name] for name in fields if value.get(name)}

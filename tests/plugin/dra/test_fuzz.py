@@ -11,16 +11,22 @@ import random
 import pytest
 import yaml
 
+from nodeplug import DriverError
+from nodeplug.apiserver import protobuf
+from nodeplug.apiserver.canonical import Canonicalizer
+from nodeplug.apiserver.schema import schema
 from nodeplug.cdi.registry import Registry
 from nodeplug.cdi.spec import CdiError, parse_spec
 from nodeplug.plugin.dra.claims import records, transitions
-from nodeplug.plugin.dra.claims.device_status import with_status
+from nodeplug.plugin.dra.claims.claim_message import with_status
 from nodeplug.plugin.dra.claims.service import _devices
 from tests.fuzzing import ODD, mutate_bytes, mutate_values
 from tests.plugin.dra.support import NAME, STORED
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 600))
 RECORD = json.loads(STORED.read_text())
+CANONICAL = Canonicalizer(schema("v1"), {}).message(RECORD["claim"], "ResourceClaim")
+IN_PROTOBUF = protobuf.encode(CANONICAL, "ResourceClaim", schema("v1"))[4:]
 VALUES = [None, True, -1, 2**70, 1e308, "", "/", "\0", "\ud800", "x" * 5000, [], [[]], {}, {"": {}}]
 SPLICES = [b"", b"\xff", b"\0", b'"', b"[" * 400, b"&a ", b"*a", b"!!int ", b"!!timestamp ", b"? "]
 
@@ -47,7 +53,8 @@ def test_records():
         assert records.decode(records.encode(record), record.uid) == record
         assert len(_devices(record)) == len(record.results)
         transitions.is_current(record, RECORD["claim"], NAME)
-        with_status(RECORD["claim"], record)
+        with contextlib.suppress(DriverError):
+            with_status(IN_PROTOBUF, record, NAME)
     assert outcomes == {"damaged", "read"}
 
 

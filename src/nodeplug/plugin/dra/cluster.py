@@ -6,7 +6,7 @@ from nodeplug.kube.client import ApiClient, Collection
 from nodeplug.kube.conversion import GROUP
 from nodeplug.kube.discovery import resource_version
 from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object, metadata
+from nodeplug.kube.objects import Object
 from nodeplug.kube.releases import server_minor
 from nodeplug.model.errors import ConfigError
 
@@ -55,9 +55,8 @@ class Cluster:
             self.forget()  # it is the API version that is gone, as after an upgrade
             raise ApiError(503, error.message, request=f"GET claim {namespace}/{name}") from None
 
-    async def update_status(self, claim: Object) -> Object:
-        claims = await self._collection("resourceclaims", metadata(claim)["namespace"])
-        return await claims.update(claim, subresource="status")
+    async def claims(self, namespace: str) -> Collection:
+        return await self._collection("resourceclaims", namespace)
 
     async def _collection(self, plural: str, namespace: str | None = None) -> Collection:
         async with self._discovering:

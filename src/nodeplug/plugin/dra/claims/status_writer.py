@@ -8,16 +8,15 @@ from typing import NoReturn
 
 from nodeplug.host.backoff import Backoff
 from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object, list_at
+from nodeplug.kube.objects import Object
 from nodeplug.kube.status_entries import checked_status
 from nodeplug.model.errors import NodeplugError, with_fix
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims import records
-from nodeplug.plugin.dra.claims.device_status import with_status, with_updates
+from nodeplug.plugin.dra.claims.device_status import with_updates
 from nodeplug.plugin.dra.claims.jobs import Claims
 from nodeplug.plugin.dra.claims.records import Record
 from nodeplug.plugin.dra.claims.store import ClaimStore
-from nodeplug.plugin.dra.claims.transitions import is_current
 from nodeplug.plugin.dra.cluster import Cluster
 
 log = logging.getLogger(__name__)
@@ -64,11 +63,11 @@ class StatusWriter:
             return
         try:
             async with self._clock.timeout(min(deadline - self._clock.now(), _PATIENCE_SECONDS)):
-                await self._until_written(record.uid, claim)
+                await self._until_written(record.uid)
         except TimeoutError:
             _warn(record.title, "the API server is too slow, so it follows later")
             self._sending.ask(record.uid)
-        except NodeplugError as error:
+        except Exception as error:
             _warn(record.title, error)
 
     def _updated(self, uid: str) -> None:
@@ -76,11 +75,8 @@ class StatusWriter:
         self._recording.ask(uid)
 
     async def _send(self, uid: str) -> None:
-        try:
-            async with self._background:
-                await self._until_written(uid, None)
-        except NodeplugError as error:
-            _warn(uid, error)
+        async with self._background:
+            await self._until_written(uid)
 
     async def _record(self, uid: str) -> None:
         backoff = Backoff(first=1, last=60)
@@ -91,31 +87,39 @@ class StatusWriter:
                 log.warning("cannot record the device status of claim %s: %s", uid, error)
                 await self._clock.sleep(backoff.pause())
 
-    async def _until_written(self, uid: str, claim: Object | None) -> None:
+    async def _until_written(self, uid: str) -> None:
         backoff, turn = Backoff(first=0.02, last=10), self._turns.setdefault(uid, asyncio.Lock())
         while True:
             try:
                 async with turn:  # or an older status could arrive last
-                    return await self._write(uid, claim)
+                    return await self._write(uid)
             except ApiError as error:
                 if not (error.passing or error.status == 409):
                     raise
-                claim = None
                 await self._clock.sleep(backoff.pause(error.retry_after))
 
-    async def _write(self, uid: str, claim: Object | None) -> None:
+    async def _write(self, uid: str) -> None:
+        from nodeplug.plugin.dra.claims import claim_message  # most drivers report no status
+
         if not (record := self._wanted(uid)):
             return
-        claim = claim or await self._cluster.claim(record.namespace, record.name)
-        if not (claim and is_current(record, claim, self._context.driver.name)):
+        claims = await self._cluster.claims(record.namespace)
+        try:
+            claim = await claims.get_protobuf(record.name)
+            if not (updated := claim_message.with_status(claim, record, self._context.driver.name)):
+                return
+            stored = await claims.update_protobuf(record.name, updated, subresource="status")
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            # It may be the API version that is gone, which `claim` tells apart.
+            if await self._cluster.claim(record.namespace, record.name):
+                raise ApiError(503, error.message, request=f"claim {record.title}") from None
             return
-        if updated := with_status(claim, record):
-            stored = await self._cluster.update_status(updated)
-            sent, kept = (list_at(each, "status", "devices") for each in (updated, stored))
-            if sent and not (kept or self._told_of_gate):
-                self._told_of_gate = True
-                fix = "turn on the feature gate DRAResourceClaimDeviceStatus"
-                log.warning(with_fix("the API server dropped a claim's device status", fix))
+        if not (claim_message.has_status(stored) or self._told_of_gate):
+            self._told_of_gate = True
+            fix = "turn on the feature gate DRAResourceClaimDeviceStatus"
+            log.warning(with_fix("the API server dropped a claim's device status", fix))
 
     def _wanted(self, uid: str) -> Record | None:
         """The record as it will be. It is replaced whole, so reading needs no lock."""
@@ -150,9 +154,13 @@ class _Rounds:
     async def _repeat(self, uid: str) -> None:
         while self._asked[uid]:
             self._asked[uid] = False
-            await self._work(uid)
+            try:
+                await self._work(uid)
+            except Exception as error:  # of this claim alone, so the others go on
+                _warn(uid, error)
         del self._asked[uid]
 
 
 def _warn(claim: str, why: object) -> None:
-    log.warning("cannot write the device status of claim %s: %s", claim, why)
+    unforeseen = isinstance(why, Exception) and not isinstance(why, NodeplugError)
+    log.warning("cannot write the device status of claim %s: %s", claim, why, exc_info=unforeseen)
