@@ -85,7 +85,7 @@ def test_a_suggestion_is_a_working_configuration(scratch, name, flags):
     devices = [device for resource in found.values() for device in resource["devices"]]
     assert all(device["healthy"] for device in devices)
     assert {device["nodes"][0]["hostPath"] for device in devices} == {
-        *("/dev/ttyUSB0", "/dev/ttyUSB1", "/dev/ttyUSB2", "/dev/input/event1", "/dev/sda"),
+        *("/dev/ttyUSB0", "/dev/ttyUSB1", "/dev/ttyUSB2"),
         *("/dev/snd/controlC0", "/dev/dri/card0", "/dev/vfio/6", "/dev/fuse"),
     }
     if "dra" not in flags:

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
@@ -29,10 +30,19 @@ _HUB = "09"
 _OF_PCI = ("drm", "accel", "apex", "uio", "infiniband_verbs")
 # Nodes without which those of a driver or a subsystem are of little use.
 _COMPANIONS = {"amdgpu": "/dev/kfd", "infiniband_verbs": "/dev/infiniband/rdma_cm"}
-_WARNINGS = {
-    "block": "A disk: keep this only if the host does not use it.",
-    "input": "An input device: a pod with it can read what is typed.",
-}
+_DISK = "A disk: offer it only if the host does not use it."
+_INPUT = "An input device: a pod with it can read what is typed."
+# What the host may depend on, by subsystem. A raw USB node gives the same, by the device's class.
+_RISKS = {"block": _DISK, "input": _INPUT, "hidraw": _INPUT}
+_RISKS_OF_CLASSES = {"08": _DISK, "03": _INPUT}
+
+
+@dataclass
+class _Suggestion:
+    entry: Entry
+    hardware: list[str] = field(default_factory=list)
+    caution: str = ""
+    commented_out: bool = False
 
 
 def suggest(root: Path, domain: str | None, api: Api | None, *, as_json: bool = False) -> str:
@@ -40,22 +50,25 @@ def suggest(root: Path, domain: str | None, api: Api | None, *, as_json: bool = 
     problems = Mistakes()
     read(DOMAIN, Scalar(Place("--domain"), domain := domain or DEFAULT_DOMAIN), "domain", problems)
     problems.check()
-    if not (entries := _entries(Host(root), domain, api)):
+    if not (suggestions := _suggestions(Host(root), domain, api)):
         raise ConfigError(
             f"there is no device to suggest under {root}",
             "plug one in, or give --host-root the directory that holds the host's /sys and /dev",
         )
     settings = {"domain": domain, **({"api": api} if api else {})}
-    if as_json:
-        return json.dumps({**settings, "devices": [entry for _, entry in entries]}, indent=2)
-    return _render(settings, entries)
+    if not as_json:
+        return _render(settings, suggestions)
+    if not (entries := [each.entry for each in suggestions if not each.commented_out]):
+        raise ConfigError(
+            "the host may depend on every device that is there",
+            "leave out --json to see them, commented out",
+        )
+    return json.dumps({**settings, "devices": entries}, indent=2)
 
 
-def _entries(host: Host, domain: str, api: Api | None) -> list[tuple[list[str], Entry]]:
-    """Each with its comments."""
-    found: dict[str, tuple[list[str], Entry]] = {}
+def _suggestions(host: Host, domain: str, api: Api | None) -> list[_Suggestion]:
     covered: set[str] = set()
-    found.update((entry["name"], ([about], entry)) for about, entry in _cdi(host, covered))
+    found = {entry["name"]: _Suggestion(entry, [about]) for about, entry in _cdi(host, covered)}
     in_specs = set(covered)
     usb = list(_usb(host))
     # Different products often share the IDs of one chip, and only their ports tell them apart.
@@ -65,15 +78,37 @@ def _entries(host: Host, domain: str, api: Api | None) -> list[tuple[list[str], 
         nodes = {path for paths in host.nodes(hardware).values() for path in paths}
         if not in_specs.isdisjoint(nodes):
             continue
-        entry = _entry(host, hardware, subsystems, domain, api)
+        risks = _risks(hardware, subsystems)
+        safe = [subsystem for subsystem in subsystems if subsystem not in risks]
+        entry = _entry(host, hardware, safe or subsystems, domain, api)
         if hardware.bus == "usb" and sharing[hardware.vendor, hardware.product] > 1:
             entry["name"] += f"-at-{hardware.name}"
             entry["groups"][0]["match"]["port"] = hardware.name
-        warnings = [_WARNINGS[subsystem] for subsystem in subsystems if subsystem in _WARNINGS]
-        comments, _ = found.setdefault(entry["name"], (warnings, entry))
-        comments.append(describe(hardware) + _rest_of_group(host, hardware))
+        caution = " ".join(dict.fromkeys(risks.values()))
+        if risks and safe:
+            caution = f"Left out: {', '.join(risks)}. {caution}"
+        first = found.setdefault(entry["name"], _Suggestion(entry))
+        first.hardware.append(describe(hardware) + _rest_of_group(host, hardware))
+        first.caution = first.caution or caution
+        first.commented_out |= bool(risks) and not safe
+        if first.entry is not entry:  # a container may ask for both
+            for expose in first.entry["groups"][0].get("expose", ()):
+                expose.pop("mountPath", None)
         covered |= nodes
-    return [*found.values(), *(([], entry) for entry in usual_entries(host, skip=covered))]
+    return [*found.values(), *map(_Suggestion, usual_entries(host, skip=covered))]
+
+
+def _risks(hardware: BusDevice, subsystems: list[str]) -> dict[str, str]:
+    """Why some of the subsystems are not offered until the operator has thought about it."""
+    if subsystems != ["usb"]:
+        return {name: _RISKS[name] for name in subsystems if name in _RISKS}
+    risks = [_RISKS_OF_CLASSES[c[:2]] for c in hardware.classes if c[:2] in _RISKS_OF_CLASSES]
+    risks += (
+        f"The host's driver {driver} uses it, and a pod could take it away."
+        for driver in hardware.drivers
+        if driver != "usbfs"  # which stands for a program that has the raw node open
+    )
+    return {"usb": risks[0]} if risks else {}
 
 
 def _rest_of_group(host: Host, hardware: BusDevice) -> str:
@@ -82,11 +117,12 @@ def _rest_of_group(host: Host, hardware: BusDevice) -> str:
     return f", with {others}, which env can name as {{otherAddresses}}" if others else ""
 
 
-def _render(settings: Entry, entries: list[tuple[list[str], Entry]]) -> str:
+def _render(settings: Entry, suggestions: list[_Suggestion]) -> str:
     lines = [*_dump(settings, flow=False).splitlines(), "devices:"]
-    for comments, entry in entries:
-        lines += (f"  # {printable(comment)}" for comment in comments)
-        lines += (f"  {line}" for line in _dump([entry], flow=None).splitlines())
+    for each in suggestions:
+        lines += (f"  # {printable(text)}" for text in (each.caution, *each.hardware) if text)
+        start = "  # " if each.commented_out else "  "
+        lines += (start + line for line in _dump([each.entry], flow=None).splitlines())
     return "\n".join(lines)
 
 
