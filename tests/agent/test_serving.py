@@ -220,3 +220,14 @@ def test_half_of_a_file_that_is_written_in_place_is_never_used(tree, scratch, mo
     while [*given(*scan(agent).values())] != ["/dev/ttyUSB0"]:
         assert asked_again.wait(30)
         asked_again.clear()
+
+
+async def test_copies_that_a_reload_adds_are_spread(serve, scratch):
+    entry = "{name: x, groups: [{count: %d, paths: [{path: '/dev/ttyUSB[01]'}]}]}"
+    kubelet = await serve(config=configure(scratch / "c.yaml", entry % 1))
+    await until_allocatable(kubelet, "devic.es/x", 2)
+    configure(scratch / "c.yaml", entry % 8)
+    await until_allocatable(kubelet, "devic.es/x", 16)
+    for _ in range(8):
+        pod = await kubelet.run_pod({"devic.es/x": 2})
+        assert sorted(given(pod)) == ["/dev/ttyUSB0", "/dev/ttyUSB1"]

@@ -23,7 +23,7 @@ from nodeplug.agent.config.sources import Config, Sources, find_file
 from nodeplug.agent.discovery.explain import Explanation, explain
 from nodeplug.agent.discovery.hardware import match_units
 from nodeplug.agent.discovery.reporting import Reporter
-from nodeplug.agent.discovery.spread import has_copies_to_spread, spread
+from nodeplug.agent.discovery.spread import spread
 from nodeplug.agent.discovery.survey import ResourceSurvey, survey
 from nodeplug.agent.discovery.units import Host, Unit
 from nodeplug.agent.discovery.watching import watched
@@ -121,7 +121,6 @@ class Agent(Driver):
     def elsewhere(self) -> Sequence[ResourceEntry]:
         return self._config.elsewhere
 
-    @needed_only_if(lambda agent: any(map(has_copies_to_spread, agent._config.resources)))
     def prefer(
         self, available: Sequence[Device], required: Sequence[Device], count: int
     ) -> list[Device]:

@@ -7,7 +7,6 @@ import pytest
 
 from nodeplug import ConfigError
 from nodeplug.harness import Harness
-from nodeplug.plugin.hooks.driver import defines
 from tests.agent.server import MDEV
 from tests.agent.support import STICK, ZIGBEE, agent_for, allocate, given, scan, scan_group, touch
 
@@ -158,12 +157,6 @@ async def test_copies_spread_over_the_hardware(server, api, group):
         assert await cards(2) == both
         for _ in range(7):
             assert await cards(1) | await cards(1) == both
-
-
-def test_the_kubelet_is_not_asked_to_choose_among_copies_of_one_node(booted):
-    fuse = "{name: x, groups: [{count: 9, paths: [{path: /dev/fuse}]}]}"
-    assert not defines(agent_for(booted.root, fuse), "prefer")
-    assert defines(agent_for(booted.root, fuse.replace("fuse", "ttyUSB*")), "prefer")
 
 
 @pytest.mark.parametrize(

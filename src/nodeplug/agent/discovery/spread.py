@@ -5,18 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from nodeplug import Device
-from nodeplug.agent import globs
-from nodeplug.agent.config.settings import ResourceEntry
-
-
-def has_copies_to_spread(resource: ResourceEntry) -> bool:
-    """Not so for a single node such as /dev/fuse, where the kubelet need not ask."""
-    groups = resource.groups
-    several = len(groups) > 1 or any(
-        group.match or group.cdi or not all(globs.is_literal(e.path) for e in group.paths)
-        for group in groups
-    )
-    return several and any(group.count > 1 for group in groups)
 
 
 def spread(available: Sequence[Device], required: Sequence[Device], count: int) -> list[Device]:
