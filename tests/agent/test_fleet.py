@@ -1,4 +1,4 @@
-"""One configuration for many nodes, and the mistakes that would widen what it gives."""
+"""One configuration for many nodes, and devices that want one container path."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from nodeplug import ConfigError
 from nodeplug.cli import serve
 from nodeplug.cli.main import main
 from nodeplug.harness import Harness
-from tests.agent.support import STICK, agent_for, given, scan, scan_group
+from tests.agent.support import STICK, agent_for, given, scan
 
 FLEET = (
     "{name: x, nodes: [edge-*, lab], groups: [{paths: [{path: /dev/ttyUSB0}]}]}",
@@ -74,24 +74,6 @@ def test_a_daemonsets_arguments_can_be_pasted(booted, scratch, command):
 def test_scan_says_what_is_for_other_nodes(booted):
     output = run("scan", booted.root, "--device", FLEET[0], "--node-name", "b").stdout
     assert "devic.es/x is only for the nodes edge-*, lab" in output
-
-
-def test_an_unknown_key_is_said_to_widen_its_selector(booted):
-    entry = "{name: x, groups: [{match: {bus: usb, vendor: 0403, pfNames: [a]}}]}"
-    warning = run("scan", booted.root, "--device", entry).stderr
-    assert "so the selector matches more than was written. Fix: use parentInterface" in warning
-
-
-def test_other_unknown_keys_that_widen_say_so(booted, caplog):
-    scan_group(booted.root, f"match: {STICK}, expose: {{subsystem: tty, names: a}}", "nodeName: a,")
-    assert "so containers may get more than was written. Fix: did you mean 'name'" in caplog.text
-    assert "so it keeps the resource off no node. Fix: use nodes" in caplog.text
-
-
-@pytest.mark.parametrize("path", ["/dev/", "/dev/*", "/", "/dev/dri/.."])
-def test_a_path_that_is_all_of_dev_is_a_warning(booted, caplog, path):
-    scan_group(booted.root, f"paths: {{path: {path}}}")
-    assert "gives pods every node of the host" in caplog.text
 
 
 @pytest.mark.parametrize("api", ["device-plugin", "dra"])

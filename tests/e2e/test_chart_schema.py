@@ -18,6 +18,7 @@ from tools.generate.manifests import ChartError, render
 PROBES = yaml.safe_load(r"""
 [null, true, 0, 3, -1, 1.5, 660, 80000, "", " ", "3", " 0x1F ", "No", "maybe", "0660", "10C4",
  "1-2.3", "0-3,7", "01:00.A", "0000:3B:00.1", /dev/a, " /dev/a* ", /dev/, "/dev/[a", "/dev/[^a-c]",
+ "0", "0x0", /, "/dev/*", "//dev/a/../?*", "/*/*", r,
  "a[", a/b, A.b/c, DRA, PCI, Mdev, mount, Serial, RW, tty, ttyUSB, VFIO, "v.com/gpu=*",
  [], [a], [null], {}, {A: "{id}"}, {A: "{{x}} {serial}"}, {A: null}, {"A=": b}, {A: 1}]
 """)
@@ -69,14 +70,21 @@ def mixtures(count):
         return {k: rng.choice(values) for k, values in choices.items() if rng.random() < share}
 
     def placed():
-        return some(0.15, mountPath=["/a", "/a/", ""], gid=[0, 5], mode=["0660", 660], typo=[1])
+        return (
+            some(0.15, mountPath=["/a", "/a/", ""], gid=[0, 5], mode=["0660", 660])
+            | some(0.02, typo=[1, None])
+            | some(0.1, permissions=["r", "RW"])
+        )
 
     for _ in range(count):
         path = (
             {"path": "/dev/a"} | placed() | some(0.4, all=[True, "off"], type=["Mount", "device"])
         )
+        path |= some(0.2, readOnly=[True, "no"])
         match = some(1, bus=["usb", "PCI", "mdev"]) | some(0.8, vendor=["1"])
-        match |= some(0.08, port=["1-2"], serial=["a", ""], vf=[0], type=["a"], parent=["01:00.0"])
+        match |= some(
+            0.08, port=["1-2"], serial=["a", "a", ""], vf=[0], type=["a"], parent=["01:00.0"]
+        )
         expose = placed() | some(0.8, subsystem=["tty", "vfio", "usb"])
         expose |= some(0.15, path=["/dev/kfd"], name=["a*"], index=[0])
         kinds = {"paths": [path], "match": [match], "cdi": ["a.b/c=*"], "usb": [{"vendor": "1"}]}
@@ -84,14 +92,20 @@ def mixtures(count):
         group |= some(0.05, **kinds) | some(0.6 if "match" in group else 0.1, expose=[expose])
         group |= some(0.25, count=[0, 2, "0x2", "040000"], identity=["port", "serial"])
         facts = [{"A": f"{{{fact}}}"} for fact in ("id", "serial", "uuid", "kind", "{x}")]
-        yield {"groups": [group] * rng.choice([1, 2])} | some(0.3, api=["dra"], env=facts)
+        yield (
+            {"groups": [group] * rng.choice([1, 2])}
+            | some(0.3, api=["dra"], env=facts)
+            | some(0.03, count=[2], Description=["a"], node=["a"])
+            | {"x-a": 1}
+        )
 
 
 def named(case, number):
     """Without two that clash, so that one run of Helm judges them all."""
     if {"name", "NAME"} & set(case):
         return case | {"nodes": "*"}
-    return case | {"name": f"r{number}"}
+    anywhere = {} if {"nodes", "NODES"} & set(case) else {"nodes": "*"}  # the counts do not add up
+    return case | {"name": f"r{number}"} | anywhere
 
 
 def agent_refuses(devices):
@@ -136,6 +150,14 @@ def test_chart_and_agent_agree(cases):
         ("[{name: kubernetes.io/a}]", "reserves that domain"),
         (f"[{{name: a.example/{'a' * 60}, api: dra}}]", "Shorten them"),
         ("[{name: a, groups: [{paths: [/dev/a]}]}]", 'Write it as {path: "/dev/a"}'),
+        (
+            "[{name: a, groups: [{match: {bus: usb, vendor: '1', serail: A}}]}]",
+            "/groups/0/match/serail': value must be 'under a known key: vendor, product, serial, ",
+        ),
+        ("[{name: a, node: [lab]}]", "/0/node': value must be 'under a known key: .*nodes"),
+        ("[{name: a, nodes: []}]", "/0/nodes': value must be 'filled in"),
+        ("{name: a, groups: {match: {bus: usb, port: 1-2, serial: }}}", "serial': .*'filled in"),
+        ("[{name: a, groups: {count: 60000}}, {name: b, groups: {count: 60000}}]", "than 100000"),
         ("[{groups: []}]", "missing property 'name'"),
         (
             "{name: a, groups: {match: {bus: usb, port: 1-2}, expose: {subsystem: ttyUSB}}}",

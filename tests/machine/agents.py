@@ -37,7 +37,7 @@ class Agent:
             resource(
                 "render",
                 {"bus": "pci", "address": cards.gpu},
-                {"subsystem": "drm", "name": "renderD*", "mountPath": "/dev/dri/renderD128"},
+                {"subsystem": "drm", "name": "renderD*"},
             ),
             resource(
                 "display",

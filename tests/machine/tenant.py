@@ -35,7 +35,7 @@ def stick():
 
 
 def render():
-    descriptor = opened("/dev/dri/renderD128")
+    descriptor = opened(f"/dev/dri/{min(os.listdir('/dev/dri'))}")
     name = ctypes.create_string_buffer(64)
     version = struct.pack("3iNP32x", 0, 0, 0, len(name), ctypes.addressof(name))
     fcntl.ioctl(descriptor, DRM_IOCTL_VERSION, version)

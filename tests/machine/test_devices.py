@@ -56,7 +56,7 @@ def test_what_a_pod_writes_comes_out_of_its_stick(cluster, tenant):
 
 def test_render_node_is_chosen_by_name(tenant):
     assert tenant.render["driver"] == "virtio_gpu"
-    assert tenant.render["nodes"] == ["renderD128"]
+    assert tenant.render["nodes"] == [tenant.render["sysfs"].rpartition("/")[2]]
     assert f"/{tenant.agent.cards.gpu}/" in tenant.render["sysfs"]
     assert "/drm/renderD" in tenant.render["sysfs"]
 

@@ -1,15 +1,18 @@
 """Derives the chart's rules for `devices` from the agent's. As a program, it writes them.
 
 The agent's schema is for editors, and shows one spelling. The chart must install whatever the agent
-reads: keys and words in any letter case, a null for a setting, and an item for its list. What lies
-between settings is beyond a schema's messages, and stands in templates/_devices.tpl.
+reads: keys and words in any letter case, and an item for its list. What lies between settings is
+beyond a schema's messages, and stands in templates/_devices.tpl.
+
+The agent in turn learns the chart's own keys from here, so that it can read a values file.
 """
 
 import json
 import re
+from pathlib import Path
 
 from nodeplug.agent.config.selectors import FACTS
-from nodeplug.agent.config.settings import API, RESOURCES
+from nodeplug.agent.config.settings import API, IDLE_KEYS, RESOURCES, File
 from tools.generate.manifests import CHART
 
 _IN_SET = r"(\\[^/]|[^\\\]/-])"
@@ -21,10 +24,12 @@ _NAME = rf"^\s*({_LABEL}(\.{_LABEL})*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{{0,61}}[A-Za-
 _NUMBER = r"^(\+?[0-9_]+(\.0+)?|0x[0-9a-f_]+)$"
 _FLAG = ["true", "false", "yes", "no", "on", "off", "0", "1"]
 _FILLED = {"pattern": r"\S"}
+_EMPTY = {"type": ["null", "string", "array"], "pattern": r"^\s*$", "maxItems": 0}
+_SKIPPING_NULLS = ("devices", "groups")
+_CHART_KEYS = Path(__file__).parents[2] / "src/nodeplug/agent/config/chart_keys.py"
 
 # Helm has read 0403 as 259 before the agent can see its spelling.
 _QUOTED = {"vendor", "product", "serial", "class"}
-_MAY_BE_EMPTY = {"mountPath", "type"}
 
 
 def _any_case(pattern):
@@ -74,9 +79,8 @@ def _setting(schema, path, definitions):
     if "anyOf" in schema and schema["anyOf"][-1].get("type") == "array":
         schema = schema["anyOf"][-1]
     if schema.get("type") == "array":
-        definitions[name := ".".join(path)] = _optional(
-            _setting(schema["items"], path, definitions)
-        )
+        inner = _setting(schema["items"], path, definitions)
+        definitions[name := ".".join(path)] = _optional(inner) if key in _SKIPPING_NULLS else inner
         item = {"$ref": f"#/definitions/{name}"}
         return {"if": {"type": "array"}, "then": {"items": item}, "else": item}
     if "properties" in schema:
@@ -84,22 +88,39 @@ def _setting(schema, path, definitions):
     if "propertyNames" in schema:  # for which Helm would not say where the mistake is
         names = {schema["propertyNames"]["pattern"]: schema["additionalProperties"]}
         return {"type": "object", "patternProperties": names, "additionalProperties": False}
-    lenient = _scalar({k: value for k, value in schema.items() if k != "description"}, key)
+    lenient = _scalar(
+        {
+            k: value
+            for k, value in schema.items()
+            if k not in ("description", "$comment", "minLength")
+        },
+        key,
+    )
     if path == ("devices", "name"):
         return lenient | {"pattern": _NAME, "minimum": 0}
     if key in ("path", "name", "nodes", "cdi", "parentInterface"):
         return {"allOf": [lenient, _FILLED, {"pattern": _GLOB}]}
-    if key == "driver":
-        return {"allOf": [lenient, _FILLED]}
-    return _unless(r"^\s*$", lenient) if key in _MAY_BE_EMPTY else lenient
+    return lenient
 
 
 def _optional(schema):
     return {"if": {"type": "null"}, "else": schema}
 
 
+def _or_empty(schema, rule):
+    if rule == "if empty: default":
+        return _optional(schema)
+    if rule == "if empty: warning":
+        return {"if": _EMPTY, "else": schema}
+    return {"if": _EMPTY, "then": _must_be("filled in, or left out with its key"), "else": schema}
+
+
+def _must_be(words):
+    """A refusal that Helm words as "value must be ...", after the place."""
+    return {"const": words}
+
+
 def _section(schema, path, definitions):
-    """An unknown key is only a warning in the agent's log, so it passes."""
     settings, needed = {}, []
     for key, inner in schema["properties"].items():
         pattern = _words([key])
@@ -107,11 +128,21 @@ def _section(schema, path, definitions):
         if key in schema["required"]:
             absent = {"propertyNames": {"not": {"pattern": pattern}}}
             needed.append({"if": absent, "then": {"required": [key]}})
-        else:
-            setting = _optional(setting)
+        setting = _or_empty(setting, inner.get("$comment"))
         settings[pattern] = {"title": key, "description": inner["description"], **setting}
+    keys = [*schema["properties"], *(IDLE_KEYS if path == ("devices",) else ())]
+    only_known = {
+        "patternProperties": {_words(keys): {}, r"^(x-|\$)": {}},
+        "additionalProperties": _must_be(f"under a known key: {', '.join(schema['properties'])}"),
+    }
     kind = ["object", "string"] if path[-1] == "paths" else "object"  # the template has the fix
-    return {"type": kind, "patternProperties": settings} | ({"allOf": needed} if needed else {})
+    return {"type": kind, "patternProperties": settings, "allOf": [*needed, only_known]}
+
+
+def _chart_keys(schema):
+    keys = "".join(f'    "{key}",\n' for key in sorted(schema["properties"].keys() - File.fields()))
+    about = "The Helm chart's own values. Generated by `make manifests`."
+    return f'"""{about}"""\n\nCHART_KEYS = {{\n{keys}}}\n'
 
 
 def files():
@@ -122,7 +153,8 @@ def files():
     derived["devices-or-one"] = _setting(RESOURCES.schema(), ("devices",), derived)
     schema["definitions"] = own | derived
     documents = {"values.schema.json": schema, "facts.json": FACTS}
-    return {CHART / name: json.dumps(value, indent=1) + "\n" for name, value in documents.items()}
+    texts = {CHART / name: json.dumps(value, indent=1) + "\n" for name, value in documents.items()}
+    return texts | {_CHART_KEYS: _chart_keys(schema)}
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from nodeplug.agent.config.settings import ResourceEntry
 from nodeplug.agent.config.sources import Config, Sources, find_file
 from nodeplug.agent.discovery.explain import Explanation, explain
 from nodeplug.agent.discovery.hardware import match_units
+from nodeplug.agent.discovery.hazards import hazard
 from nodeplug.agent.discovery.reporting import Reporter
 from nodeplug.agent.discovery.spread import spread
 from nodeplug.agent.discovery.survey import ResourceSurvey, survey
@@ -31,7 +32,6 @@ from nodeplug.agent.holders.keeper import Keeper
 from nodeplug.agent.usual import path_entry, usual_entries
 from nodeplug.host.files import under
 from nodeplug.model.allocation import merge
-from nodeplug.model.conditional_hooks import needed_only_if
 from nodeplug.model.devices import Api
 from nodeplug.plugin.hooks.handle import ledger_of
 
@@ -93,7 +93,7 @@ class Agent(Driver):
         self._use(self._live.reload())
         host = self._host = Host(self.host_root, self._host)
         self._offers = survey(self._config.resources, host, self._offers)
-        self._reporter.report(self._offers, host, self.warnings)
+        self._reporter.report(self._offers, host, self._config)
         for offer in self._offers.values():
             yield Resource(offer.resource.name, api=offer.resource.api)
         if keeper := self._current_keeper():
@@ -131,9 +131,12 @@ class Agent(Driver):
         # It stays true, as a claim may outlive the configuration that it was allocated from.
         self._matches_hardware |= any(g.match for each in config.resources for g in each.groups)
 
-    # Paths need no `prepare`, and a driver without one is spared a thread and a disk write.
-    @needed_only_if(lambda agent: agent._matches_hardware)
-    def prepare(self, allocation: Allocation) -> Edits | None:
+    @property
+    def prepare(self) -> Callable[[Allocation], Awaitable[Edits | None] | Edits | None]:
+        """Paths need no `prepare`, and a driver without one is spared a thread and a disk write."""
+        return self._look_again if self._matches_hardware else super().prepare
+
+    def _look_again(self, allocation: Allocation) -> Edits | None:
         """Since the last scan, the hardware's nodes may have become another device's."""
         host = Host(self.host_root)
         tries = self._tries.pop(allocation.id, 0) + 1
@@ -155,9 +158,9 @@ class Agent(Driver):
             return device
         units = match_units(known.group, host) if known else ()
         unit = next((unit for unit in units if unit.is_hardware_with(device.id)), None)
-        if not offer or not unit or unit.reason:
+        reason = "it is not plugged in"
+        if not offer or not unit or (reason := unit.reason or hazard(unit, offer.resource, host)):
             self.rescan()
-            reason = unit.reason if unit else "it is not plugged in"
             raise TemporaryError(f"{device.id} of {device.resource} is not usable: {reason}")
         env = unit.env(offer.resource, device.id)
         device = replace(device, nodes=self._replacing(device, unit), env=env)

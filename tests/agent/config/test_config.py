@@ -48,7 +48,7 @@ x-path: &path {path: /dev/a, mountPath: /dev/é😀, optional: yes}
 domain: example.com
 device:
   name: " sdr "
-  groups: [{count: 10, usb: {<<: *ids, product: 1e10, serial: 0012}}, {paths: [*path], usb: }]
+  groups: [{count: 10, usb: {<<: *ids, product: 1e10, serial: 0012}}, {paths: [*path]}]
 """
 
 
@@ -118,10 +118,10 @@ def test_digits_that_would_match_as_decimal_are_pointed_out(booted, caplog):
     assert re.search(r'decimal they would match 0403:6001 .* write vendor: "0403"', caplog.text)
 
 
-def test_unknown_keys_are_warnings_with_a_suggestion():
+def test_unknown_keys_come_with_a_suggestion():
     text = YAML.replace("mountPath", "mount_path").replace("    groups", "    count: 2\n    groups")
-    count, mount_path = load(text).warnings
-    assert re.match(r"c.yaml:4: the key 'count' .* groups", count)
+    mount_path, count = errors(text)
+    assert re.match(r"warning: c.yaml:4: the key 'count' .* groups", count)
     assert re.match(r"c.yaml:13: the key 'mount_path' .* did you mean 'mountPath'\?", mount_path)
 
 

@@ -112,6 +112,6 @@ def test_a_pci_match_may_give_only_variables(tmp_path, caplog):
     (device,) = scan_group(tmp_path, group, "env: {AT: '{address}'},").values()
     assert (device.healthy, device.nodes, device.env) == (True, (), {"AT": "0000:01:00.0"})
     assert not caplog.text
-    scan_group(tmp_path, group.replace("}", ", device: 1b38}"))
+    (device,) = scan_group(tmp_path, group).values()
+    assert not device.healthy
     assert "gives a container nothing" in caplog.text
-    assert "call it product" in caplog.text

@@ -71,7 +71,8 @@ def test_pci_selectors(booted, match, ids):
     ],
 )
 def test_exposed_nodes(booted, port, expose, nodes):
-    device = scan_group(booted.root, f"match: {{bus: usb, port: {port}}}, expose: [{expose}]")[port]
+    expose = expose and f"expose: [{expose}]"
+    device = scan_group(booted.root, f"match: {{bus: usb, port: {port}}}, {expose}")[port]
     assert (device.healthy, given(device)) == (True, nodes)
 
 

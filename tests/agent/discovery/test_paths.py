@@ -40,7 +40,7 @@ def test_shipped_resources_have_the_same_ids(tmp_path):
         ("{path: /c}, {path: /none, optional: true}", [["/c"]]),
         ("{path: /none, optional: true}", []),
         ("{path: ' //c/ '}", [["/c"]]),
-        ("{path: /c, type: '', mountPath: '', permissions: ''}", [["/c"]]),
+        ("{path: /c, type: '', mountPath: ''}", [["/c"]]),
         ("{path: /a*, all: true}", [["/a1", "/a10", "/a2"]]),
         ("{path: /c*, all: true}, {path: /b*}", [["/c", "/b1"], ["/c", "/b2"]]),
         ("{path: /none*, all: true}", []),

@@ -46,13 +46,9 @@ def test_a_wrong_subsystem_or_name_says_what_there_is(server, caplog):
 
 
 def test_a_name_chooses_among_the_nodes(server, caplog):
-    expose = "subsystem: drm, mountPath: /dev/dri/renderD128"
-    named = scan_group(server, f"{AMD}, expose: {{{expose}, name: renderD*}}")
-    assert given(named["0000:04:00.0"]) == {"/dev/dri/renderD128": "/dev/dri/renderD129"}
+    named = scan_group(server, f"{AMD}, expose: {{subsystem: drm, name: renderD*}}")
+    assert given(named["0000:04:00.0"]) == {"/dev/dri/renderD129": "/dev/dri/renderD129"}
     assert not caplog.text
-    scan_group(server, f"{AMD}, expose: {{{expose}}}")
-    assert "gets /dev/dri/card0 under the name /dev/dri/renderD128" in caplog.text
-    assert "add name: 'renderD*'" in caplog.text
 
 
 @pytest.mark.parametrize("api", ["device-plugin", "dra"])
@@ -86,7 +82,9 @@ def test_a_gpu_and_its_audio_go_together(server, scratch, caplog):
 
 def test_vfio_without_an_iommu(server):
     (server / "dev/vfio/9").rename(server / "dev/vfio/noiommu-9")
-    devices = scan_group(server, "match: {bus: pci, product: 2204}, expose: {subsystem: vfio}")
+    devices = scan_group(
+        server, "match: {bus: pci, product: 2204}, expose: {subsystem: vfio}, noIommu: true"
+    )
     assert nodes_by_id(devices) == {"0000:0a:00.0": ["/dev/vfio/noiommu-9", "/dev/vfio/vfio"]}
 
 

@@ -28,6 +28,18 @@ A file that the agent refuses would install unnoticed, and take its devices at t
 {{- $owned := or (hasKey $entry "uid") (hasKey $entry "gid") (hasKey $entry "mode") -}}
 {{- $oneFile := regexMatch "[^/]$" (include "nodeplug.word" $entry.mountpath) -}}
 {{- $chooses := or (hasKey $entry "name") (hasKey $entry "index") -}}
+{{- $yes := list "true" "yes" "on" "1" -}}
+{{- $isMount := eq (include "nodeplug.word" $entry.type) "mount" -}}
+{{- $readOnly := has (include "nodeplug.word" $entry.readonly) $yes -}}
+{{- $writes := include "nodeplug.word" $entry.permissions | default "w" | contains "w" -}}
+{{- if regexMatch "^/((dev|\\*+)(/[*?]*\\*[*?]*)?)?$" (toString $entry.path | trim | clean) }}
+The path {{ trim $entry.path }} gives pods every node of the host, its disks too. Name the nodes.
+{{- end -}}
+{{- if and $readOnly $writes (not $isMount) }}
+readOnly is for a Mount, so this Device would be writable. Write `permissions: r`, or remove readOnly.
+{{- else if and $isMount (not $readOnly) (not $writes) }}
+permissions are for a Device, so this Mount would be writable. Write `readOnly: true`, or remove permissions.
+{{- end -}}
 {{- if and $owned (ne .api "dra") }}
 The device plugin API cannot set uid, gid or mode. Set `api: dra`, or remove them.
 {{- end -}}
@@ -42,9 +54,9 @@ A path is one node. Remove name and index.
 {{- else if and (eq (include "nodeplug.word" $entry.subsystem) "vfio") (or $chooses $oneFile) }}
 A VFIO device needs all of its nodes. Remove name, index and mountPath.
 {{- end -}}
-{{- else if and $oneFile (has (include "nodeplug.word" $entry.all) (list "true" "yes" "on" "1")) }}
+{{- else if and $oneFile (has (include "nodeplug.word" $entry.all) $yes) }}
 With all, the matches would share one mountPath. End it with "/", or leave it out.
-{{- else if and $owned (eq (include "nodeplug.word" $entry.type) "mount") }}
+{{- else if and $owned $isMount }}
 A Mount has no uid, gid or mode. Remove them.
 {{- end -}}
 {{- end -}}
@@ -59,6 +71,9 @@ A Mount has no uid, gid or mode. Remove them.
 {{- $bySerial := eq (include "nodeplug.word" $group.identity) "serial" -}}
 {{- $count := regexReplaceAll "^\\+?0*([0-9])" (include "nodeplug.word" $group.count | replace "_" "") "${1}" | int | max 1 -}}
 {{- $_ := set .sum "count" (add .sum.count $count) -}}
+{{- if regexMatch "^\\+?(0x)?[0_]+(\\.0+)?$" (include "nodeplug.word" $group.count) }}
+The count is 0. Use a number from 1, or remove the group.
+{{- end -}}
 {{- if $lists.cdi }}{{ $_ := set .sum "known" (concat .sum.known (list "kind" "name")) }}{{ end -}}
 {{- if gt (list $lists.paths $lists.usb $lists.match $lists.cdi | compact | len) 1 }}
 A group has more than one of paths, usb, match and cdi. Give each a group of its own.
@@ -66,7 +81,7 @@ A group has more than one of paths, usb, match and cdi. Give each a group of its
 The settings expose and identity need a match. Add one to the group.
 {{- end -}}
 {{- range kindIs "slice" $group.paths | ternary $group.paths (list $group.paths) -}}
-{{- if kindIs "string" . }}
+{{- if and (kindIs "string" .) (or (kindIs "slice" $group.paths) (trim (toString .))) }}
 An item of paths is the text {{ quote . }}. Write it as {path: {{ quote . }}}.
 {{- end -}}
 {{- end -}}
@@ -104,7 +119,8 @@ An IOMMU group cannot be shared. Remove count.
 {{- end -}}
 {{- end -}}
 
-{{/* A line for each mistake in a `resource`. `seen` has, by name, whether one is on all nodes. */}}
+{{/* A line for each mistake in a `resource`. `seen` has, by name, whether one is on all nodes,
+and `total` the counts of those that are. */}}
 {{- define "nodeplug.resourceMistakes" -}}
 {{- $resource := .resource -}}
 {{- $api := include "nodeplug.word" ($resource.api | default .values.api) -}}
@@ -126,6 +142,11 @@ Under DRA the domain may have 63 characters, and the name 64. Shorten them.
 {{- end -}}
 {{- if gt $sum.count 75000 }}
 The counts add up to more than 75000. Lower them.
+{{- else if and $everywhere (le .total 100000) -}}
+{{- $_ := set . "total" (add .total $sum.count) -}}
+{{- if gt .total 100000 }}
+With this resource, a node's counts come to more than 100000. Lower them.
+{{- end -}}
 {{- end -}}
 {{- range $variable, $template := $resource.env -}}
 {{- range regexFindAll "\\{\\{|\\}\\}|\\{\\w+\\}" (toString $template) -1 -}}
@@ -137,7 +158,7 @@ The counts add up to more than 75000. Lower them.
 {{- end -}}
 
 {{- define "nodeplug.checkDevices" -}}
-{{- $shared := dict "values" .Values "facts" (.Files.Get "facts.json" | fromJson) "seen" dict -}}
+{{- $shared := dict "values" .Values "facts" (.Files.Get "facts.json" | fromJson) "seen" dict "total" 0 -}}
 {{- $lines := list -}}
 {{- range $index, $resource := include "nodeplug.sections" .Values.devices | fromJsonArray -}}
 {{- range include "nodeplug.resourceMistakes" (set $shared "resource" $resource) | splitList "\n" | compact | uniq -}}

@@ -4,12 +4,15 @@ import dataclasses
 import re
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from nodeplug.agent.config.problems import Mistake, Mistakes, Place, quote, suggest
-from nodeplug.agent.config.tree import Items, Node, Pairs, Scalar, is_null
+from nodeplug.agent.config.tree import Items, Node, Pairs, Scalar, is_empty, is_null
 
 Schema = dict[str, Any]
+
+IfEmpty = Literal["error", "warning", "default"]
+"""What a setting without a value is. Only one whose default gives least may be let pass."""
 
 
 class Reader(Protocol):
@@ -58,30 +61,28 @@ def text(pattern: str, cause: str, fix: str) -> Value:
     return Value(parse, {"type": "string", "pattern": f"^{pattern}$"})
 
 
-def choice(*choices: str, if_empty: str = "") -> Value:
+def choice(*choices: str) -> Value:
     def parse(scalar: Scalar) -> str:
         for name in choices:
-            if name.lower() == (scalar.text.strip() or if_empty).lower():
+            if name.lower() == scalar.text.strip().lower():
                 return name
         raise Invalid("is unknown", suggest(scalar.text, list(choices)))
 
     return Value(parse, {"enum": list(choices)})
 
 
-def number(highest: int, *, at_least: int = 0) -> Value:
-    """A whole number. One below `at_least` is raised to it: a count of 0 means 1."""
-
+def number(highest: int, *, lowest: int = 0) -> Value:
     def parse(scalar: Scalar) -> int:
         written = scalar.text.strip().lower().replace("_", "")
         found = re.fullmatch(r"\+?0*([0-9]{1,20})(?:\.0+)?|0x([0-9a-f]{1,16})", written)
-        if found and (value := int(found[1]) if found[1] else int(found[2], 16)) <= highest:
-            return max(value, at_least)
-        raise Invalid(
-            "is too large" if found else "is not a whole number",
-            f"use a number from 0 to {highest}",
-        )
+        fix = f"use a number from {lowest} to {highest}"
+        if not found:
+            raise Invalid("is not a whole number", fix)
+        if not lowest <= (value := int(found[1]) if found[1] else int(found[2], 16)) <= highest:
+            raise Invalid("is too small" if value < lowest else "is too large", fix)
+        return value
 
-    return Value(parse, {"type": "integer", "minimum": 0, "maximum": highest})
+    return Value(parse, {"type": "integer", "minimum": lowest, "maximum": highest})
 
 
 def _flag(scalar: Scalar) -> bool:
@@ -100,11 +101,16 @@ class ListOf:
 
     item: Reader
     usually_one: bool = False
+    skips_nulls: bool = False
 
     def read(self, node: Node, key: str, problems: Mistakes) -> Any:
         nodes = node.items if isinstance(node, Items) else [node]
         key = f"an item of {key}"
-        items = tuple(read(self.item, n, key, problems) for n in nodes if not is_null(n))
+        if self.skips_nulls:
+            nodes = [each for each in nodes if not is_null(each)]
+        elif empty := next(filter(is_empty, nodes), None):
+            raise Mistake(empty.place, f"{key} is empty", "give it a value, or remove it")
+        items = tuple(read(self.item, each, key, problems) for each in nodes)
         valid = tuple(item for item in items if item is not None)  # these are checked further
         return None if items and not valid else valid
 
@@ -138,9 +144,17 @@ class MapOf:
         return {"type": "object", "propertyNames": names, "additionalProperties": values}
 
 
-def setting(kind: Reader, doc: str, default: Any = dataclasses.MISSING, *, keys: str = "") -> Any:
+def setting(
+    kind: Reader,
+    doc: str,
+    default: Any = dataclasses.MISSING,
+    *,
+    keys: str = "",
+    if_empty: IfEmpty = "error",
+) -> Any:
     """A field of a `Section`. Its key is the field's name, unless `keys` lists others."""
-    return dataclasses.field(default=default, metadata={"kind": kind, "doc": doc, "keys": keys})
+    metadata = {"kind": kind, "doc": doc, "keys": keys, "if_empty": if_empty}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,25 +172,30 @@ class Section:
     """Keys of which it must have exactly one."""
 
     @classmethod
-    def effect_of_ignoring(cls, key: str) -> str:
-        """The end of the warning about an unknown key."""
-        return ""
+    def fields(cls) -> dict[str, dataclasses.Field[Any]]:
+        """Its settings, by key."""
+        return {
+            key: field
+            for field in dataclasses.fields(cls)
+            if field.metadata
+            for key in field.metadata["keys"].split() or [field.name]
+        }
+
+    @classmethod
+    def can_ignore(cls, key: str) -> bool:
+        """Whether an unknown key, in lower case, cannot have been meant to give pods less."""
+        return False
 
     def check(self, problems: Mistakes) -> None:
         """Report settings that are valid alone but not together."""
 
 
 class SectionReader:
-    """Reads a `Section`. Keys match in any letter case, and an unknown one is only a warning."""
+    """Reads a `Section`. Keys match in any letter case."""
 
     def __init__(self, section: type[Section]) -> None:
         self._section = section
-        self._fields = {
-            key: field
-            for field in dataclasses.fields(section)
-            if field.metadata
-            for key in field.metadata["keys"].split() or [field.name]
-        }
+        self._fields = section.fields()
         self._keys = {key.lower(): key for key in self._fields}
         self._required = [k for k, f in self._fields.items() if f.default is dataclasses.MISSING]
         self._first = next(iter([*self._required, *section.one_of, *self._fields]))
@@ -184,21 +203,30 @@ class SectionReader:
     def read(self, node: Node, key: str, problems: Mistakes) -> Any:
         values: dict[str, Any] = {}
         seen: dict[str, Place] = {}
+        understood = True
         for name, value in _pairs(node, key, f"{self._first}: ...", self._fields):
             if not (known := self._keys.get(name.text.strip().lower())):
-                self._unknown(name, problems)
+                understood &= self._ignores(name, problems)
                 continue
             field = self._fields[known]
             if field.name in seen:
                 cause = f"{known} is set twice, first on line {seen[field.name].line}"
                 problems.error(name.place, cause, "keep one; a new item of a list starts with '-'")
             seen[field.name] = name.place
-            if not is_null(value):
+            if_empty = field.metadata["if_empty"]
+            if not (is_null if if_empty == "default" else is_empty)(value):
                 values[field.name] = read(field.metadata["kind"], value, known, problems)
+            elif if_empty == "warning":
+                problems.warn(name.place, f"{known} is empty, and ignored", "remove it")
+            elif if_empty == "error":
+                says_null = isinstance(value, Scalar) and value.text.strip()
+                fix = "give it a value" + (", quoted if it is 'null'" if says_null else "")
+                fix += "" if known in self._required else ", or remove the key to get its default"
+                problems.error(name.place, f"{known} is empty", fix)
+                values[field.name] = None
         for required in self._required:
-            if (field := self._fields[required]).name not in values:
-                fix = "give it a value, quoted if it is 'null'" if field.name in seen else "add it"
-                problems.error(node.place, f"{key} has no {required}", fix)
+            if self._fields[required].name not in values:
+                problems.error(node.place, f"{key} has no {required}", "add it")
         valid = {name: value for name, value in values.items() if value is not None}
         if (one_of := self._section.one_of) and len(values.keys() & one_of) != 1:
             cause = f"{key} needs exactly one of {' and '.join(one_of)}"
@@ -206,23 +234,27 @@ class SectionReader:
         if any(self._fields[required].name not in valid for required in self._required):
             return None
         # Even with a setting left out, the section can reveal mistakes in those around it.
-        section = self._section(place=node.place, complete=len(valid) == len(values), **valid)
+        complete = understood and len(valid) == len(values)
+        section = self._section(place=node.place, complete=complete, **valid)
         if section.complete:
             section.check(problems)
         return section
 
-    def _unknown(self, key: Scalar, problems: Mistakes) -> None:
-        if not key.text.startswith(("x-", "$")):  # homes for anchors, and $schema
-            fix = self._section.misplaced.get(key.text.lower())
-            cause = f"the key {quote(key.text)} is unknown here, and ignored"
-            cause += self._section.effect_of_ignoring(key.text.lower())
-            problems.warn(key.place, cause, fix or suggest(key.text, list(self._fields)))
+    def _ignores(self, key: Scalar, problems: Mistakes) -> bool:
+        """Report an unknown key, and say whether the section stands without it."""
+        if key.text.startswith(("x-", "$")):  # homes for anchors, and $schema
+            return True
+        word = key.text.strip().lower()
+        cause = f"the key {quote(key.text)} is unknown here"
+        fix = self._section.misplaced.get(word) or suggest(key.text, list(self._fields))
+        if ignored := self._section.can_ignore(word):
+            problems.warn(key.place, f"{cause}, and ignored", fix)
+        else:
+            problems.error(key.place, cause, fix)
+        return ignored
 
     def schema(self) -> Schema:
-        properties = {
-            key: {"description": field.metadata["doc"], **field.metadata["kind"].schema()}
-            for key, field in self._fields.items()
-        }
+        properties = {key: _described(field) for key, field in self._fields.items()}
         alternatives = [{"required": [key]} for key in self._section.one_of]
         return {
             "type": "object",
@@ -232,6 +264,16 @@ class SectionReader:
             "patternProperties": {r"^(x-|\$)": {}},
             "additionalProperties": False,
         }
+
+
+def _described(field: dataclasses.Field[Any]) -> Schema:
+    kind, if_empty = field.metadata["kind"], field.metadata["if_empty"]
+    schema = {"description": field.metadata["doc"], **kind.schema()}
+    if if_empty != "error":
+        return schema | {"$comment": f"if empty: {if_empty}"}
+    if isinstance(kind, ListOf):
+        return schema | {"minItems": 1}
+    return schema | ({"minLength": 1} if "string" in schema.get("type", ()) else {})
 
 
 def read(kind: Reader, node: Node, key: str, problems: Mistakes) -> Any:

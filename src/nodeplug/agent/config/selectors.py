@@ -19,7 +19,6 @@ FACTS = {
     ),
     "mdev": (*_COMMON, "uuid", "type", "parent", "iommuGroup"),
 }
-_OF_THE_GROUP = ("count", "expose", "identity")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +31,9 @@ class Selector(Section):
         {
             "idvendor": "call it vendor",
             **dict.fromkeys(("idproduct", "device"), "call it product"),
-            **dict.fromkeys(_OF_THE_GROUP, "move it out, into the group"),
+            **dict.fromkeys(
+                ("count", "expose", "identity", "noiommu"), "move it out, into the group"
+            ),
             # The SR-IOV network device plugin's selectors.
             "pfnames": "use parentInterface, and vf for what follows a '#'",
             "rootdevices": "use parent, and vf for what follows a '#'",
@@ -40,10 +41,6 @@ class Selector(Section):
             "devices": "use product",
         }
     )
-
-    @classmethod
-    def effect_of_ignoring(cls, key: str) -> str:
-        return "" if key in _OF_THE_GROUP else ", so the selector matches more than was written"
 
     def wanted(self) -> dict[str, str]:
         """The facts that a device must have."""

@@ -5,10 +5,13 @@ The reader and the JSON Schema both come from these classes.
 
 # ruff: noqa: RUF009 (`setting` is `dataclasses.field`)
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from types import MappingProxyType
 
+from nodeplug.agent import globs
 from nodeplug.agent.config import value_readers
 from nodeplug.agent.config.problems import Mistakes, Place, resembling, suggest
 from nodeplug.agent.config.readers import (
@@ -26,6 +29,10 @@ from nodeplug.agent.config.value_readers import SUBSYSTEMS
 from nodeplug.model.devices import APIS, Api
 
 MAX_DEVICES = 75_000  # of one resource; their list must fit in the kubelet's 4 MiB
+MAX_NODE_DEVICES = 100_000  # of all resources together
+
+# Keys that a resource may have to no effect. generic-device-plugin's help puts a count there.
+IDLE_KEYS = ("count", "description", "comment")
 
 API = choice(*APIS)
 LOG_LEVEL = choice("all", "debug", "info", "warn", "warning", "error", "none")
@@ -41,11 +48,14 @@ class Placement(Section):
         "The path in the container; by default the host's. After a final '/' comes the base name.",
         "",
         keys="mountPath",
+        if_empty="warning",
     )
     permissions: str = setting(
         value_readers.PERMISSIONS, "Of r (read), w (write) and m (mknod).", "mrw"
     )
-    optional: bool = setting(FLAG, "Offer the device even when this finds nothing.", False)
+    optional: bool = setting(
+        FLAG, "Offer the device even when this finds nothing.", False, if_empty="warning"
+    )
     uid: int | None = setting(_OWNER, "The node's owner in the container. DRA only.", None)
     gid: int | None = setting(_OWNER, "The node's group in the container. DRA only.", None)
     mode: int | None = setting(value_readers.MODE, "The node's mode, in octal. DRA only.", None)
@@ -70,11 +80,14 @@ class PathEntry(Placement):
         value_readers.GLOB, "A host path, or a glob that gives one device per match."
     )
     type: str = setting(
-        choice("Device", "Mount", if_empty="Device"), "A device node, or a bind mount.", "Device"
+        choice("Device", "Mount"), "A device node, or a bind mount.", "Device", if_empty="warning"
     )
     read_only: bool = setting(FLAG, "For a Mount.", False, keys="readOnly")
     limit: int = setting(
-        number(2**64 - 1, at_least=1), "How often a match may pair with those of other paths.", 1
+        number(2**64 - 1),
+        "How often a match may pair with those of other paths.",
+        1,
+        if_empty="warning",
     )
     all: bool = setting(FLAG, "Put all matches in one device.", False)
 
@@ -86,7 +99,13 @@ class PathEntry(Placement):
             problems.error(self.place, "with all, the matches would share one mountPath", fix)
         if self.type == "Mount" and self.sets_owner:
             problems.error(self.place, "a Mount has no uid, gid or mode", "remove them")
-        _warn_of_all_nodes(self.path, self.place, problems)
+        if self.type == "Device" and self.read_only and "w" in self.permissions:
+            cause = "readOnly is for a Mount, so this Device would be writable"
+            problems.error(self.place, cause, "write 'permissions: r', or remove readOnly")
+        if self.type == "Mount" and not self.read_only and "w" not in self.permissions:
+            cause = "permissions are for a Device, so this Mount would be writable"
+            problems.error(self.place, cause, "write 'readOnly: true', or remove permissions")
+        _refuse_all_nodes(self.path, self.place, problems)
 
     def __str__(self) -> str:
         return f"path {self.path}"
@@ -103,10 +122,6 @@ class Expose(Placement):
 
     one_of = ("subsystem", "path")
 
-    @classmethod
-    def effect_of_ignoring(cls, key: str) -> str:
-        return ", so containers may get more than was written"
-
     def check(self, problems: Mistakes) -> None:
         chooses = self.name or self.index is not None
         if self.subsystem == "vfio" and (chooses or self.names_one_file):
@@ -114,17 +129,20 @@ class Expose(Placement):
             problems.error(self.place, "a VFIO device needs all of its nodes", fix)
         if self.path and chooses:
             problems.error(self.place, "a path is one node", "remove name and index")
-        _warn_of_all_nodes(self.path, self.place, problems)
+        if self.path:
+            _refuse_all_nodes(self.path, self.place, problems)
         is_unusual = self.subsystem and self.subsystem not in SUBSYSTEMS
         if is_unusual and (meant := resembling(self.subsystem, SUBSYSTEMS, closely=True)):
             cause = f"the subsystem {self.subsystem!r} looks misspelt"
             problems.warn(self.place, cause, f"did you mean {meant!r}?")
 
 
-def _warn_of_all_nodes(path: str, place: Place, problems: Mistakes) -> None:
-    if path in ("/", "/*", "/dev", "/dev/*"):
+def _refuse_all_nodes(path: str, place: Place, problems: Mistakes) -> None:
+    top, _, rest = path[1:].partition("/")
+    is_everything = not rest or ("*" in rest and re.fullmatch("[*?]+", rest))
+    if is_everything and globs.matches(top or "*", "dev"):
         cause = f"the path {path} gives pods every node of the host, its disks too"
-        problems.warn(place, cause, "name the nodes, and check that the file is whole")
+        problems.error(place, cause, "name the nodes, and check that the file is whole")
 
 
 _DEFAULT_EXPOSE = {
@@ -140,9 +158,13 @@ class Group(Section):
         ListOf(SectionReader(PathEntry)),
         "Paths that together make a device, paired by position.",
         (),
+        if_empty="warning",
     )
     usb: tuple[UsbEntry, ...] = setting(
-        ListOf(SectionReader(UsbEntry)), "USB devices whose raw nodes together make one device.", ()
+        ListOf(SectionReader(UsbEntry)),
+        "USB devices whose raw nodes together make one device.",
+        (),
+        if_empty="warning",
     )
     match: tuple[Match, ...] = setting(
         ListOf(SectionReader(Match), usually_one=True),
@@ -161,10 +183,16 @@ class Group(Section):
     )
     identity: str = setting(choice("port", "serial"), "What a USB match is known by.", "port")
     count: int = setting(
-        number(MAX_DEVICES, at_least=1), "How many containers may share each device.", 1
+        number(MAX_DEVICES, lowest=1), "How many containers may share each device.", 1
+    )
+    no_iommu: bool = setting(
+        FLAG, "Offer VFIO without an IOMMU, which reaches all host memory.", False, keys="noIommu"
     )
 
-    misplaced = MappingProxyType({"path": "write 'paths: [{path: ...}]'"})
+    misplaced = MappingProxyType(
+        {"path": "write 'paths: [{path: ...}]'"}
+        | dict.fromkeys(("nodes", "env", "api"), "move it out, beside groups")
+    )
 
     @property
     def is_vfio(self) -> bool:
@@ -205,9 +233,12 @@ class ResourceEntry(Section):
         value_readers.NAME, "The resource is <domain>/<name>, or the name if it has a /."
     )
     groups: tuple[Group, ...] = setting(
-        ListOf(SectionReader(Group)), "Sources of interchangeable devices.", ()
+        ListOf(SectionReader(Group), skips_nulls=True),
+        "Sources of interchangeable devices.",
+        (),
+        if_empty="default",
     )
-    api: Api | None = setting(API, "The API that offers this resource.", None)
+    api: Api | None = setting(API, "The API that offers this resource.", None, if_empty="default")
     nodes: tuple[str, ...] = setting(
         ListOf(value_readers.NODE_GLOB), "Globs for the nodes that offer it; by default all.", ()
     )
@@ -215,6 +246,7 @@ class ResourceEntry(Section):
         MapOf(value_readers.VARIABLE, value_readers.TEXT),
         "Variables for the container. {fact} is a fact of each device, joined by commas.",
         None,
+        if_empty="default",
     )
 
     misplaced = MappingProxyType(
@@ -222,11 +254,12 @@ class ResourceEntry(Section):
             ("count", "paths", "usb", "match", "cdi", "expose"), "move it into an item of groups"
         )
         | dict.fromkeys(("nodeselector", "nodename"), "use nodes, a list of names or globs")
+        | dict.fromkeys(("description", "comment"), "make it a comment, or start it with 'x-'")
     )
 
     @classmethod
-    def effect_of_ignoring(cls, key: str) -> str:
-        return ", so it keeps the resource off no node" if key.startswith("node") else ""
+    def can_ignore(cls, key: str) -> bool:
+        return key in IDLE_KEYS
 
     def placements(self) -> Iterator[Placement]:
         for group in self.groups:
@@ -254,26 +287,39 @@ class ResourceEntry(Section):
             problems.error(self.place, cause, "lower them")
 
 
-RESOURCES = ListOf(SectionReader(ResourceEntry))
+RESOURCES = ListOf(SectionReader(ResourceEntry), skips_nulls=True)
+_INNER_KEYS = {
+    key.lower()
+    for section in (ResourceEntry, Group, PathEntry, Expose, Match)
+    for key in section.fields()
+}
+_at_the_top = partial(setting, if_empty="default")
 
 
 @dataclass(frozen=True, kw_only=True)
 class File(Section):
-    devices: tuple[ResourceEntry, ...] = setting(
+    devices: tuple[ResourceEntry, ...] = _at_the_top(
         RESOURCES, "The resources to offer.", (), keys="devices device"
     )
-    domain: str | None = setting(
+    domain: str | None = _at_the_top(
         value_readers.DOMAIN, "The resources' domain; devic.es by default.", None
     )
-    api: Api | None = setting(API, "The API of resources that name none.", None)
-    plugin_directory: str | None = setting(
+    api: Api | None = _at_the_top(API, "The API of resources that name none.", None)
+    plugin_directory: str | None = _at_the_top(
         value_readers.TEXT, "Where the kubelet's socket is.", None, keys="plugin-directory"
     )
-    listen: str | None = setting(
+    listen: str | None = _at_the_top(
         value_readers.TEXT, "The address of /health, /ready, /metrics.", None
     )
-    log_level: str | None = setting(LOG_LEVEL, "The least that is logged.", None, keys="log-level")
+    log_level: str | None = _at_the_top(
+        LOG_LEVEL, "The least that is logged.", None, keys="log-level"
+    )
 
     misplaced = MappingProxyType(
-        dict.fromkeys(("name", "groups"), "move it into an item of a list called devices")
+        dict.fromkeys(_INNER_KEYS, "move it into an item of a list called devices")
     )
+
+    @classmethod
+    def can_ignore(cls, key: str) -> bool:
+        """A line that has lost its indentation lands here."""
+        return key in IDLE_KEYS or not (key in _INNER_KEYS or key.startswith("node"))

@@ -8,10 +8,18 @@ from typing import Any
 
 from nodeplug.agent import globs
 from nodeplug.agent.config import value_readers
+from nodeplug.agent.config.chart_keys import CHART_KEYS
 from nodeplug.agent.config.document import MAX_BYTES, parse
 from nodeplug.agent.config.problems import Mistake, Mistakes, Place
 from nodeplug.agent.config.readers import Reader, SectionReader, read
-from nodeplug.agent.config.settings import API, LOG_LEVEL, RESOURCES, File, ResourceEntry
+from nodeplug.agent.config.settings import (
+    API,
+    LOG_LEVEL,
+    MAX_NODE_DEVICES,
+    RESOURCES,
+    File,
+    ResourceEntry,
+)
 from nodeplug.agent.config.tree import Node, Pairs, Scalar
 from nodeplug.model.devices import Api
 from nodeplug.model.names import full_name
@@ -36,6 +44,7 @@ class Config:
     """Its resources have their full name and their API.
 
     elsewhere: the resources that `nodes` keeps off this node.
+    for_the_chart: the file's keys that only the Helm chart reads.
     """
 
     domain: str
@@ -43,6 +52,7 @@ class Config:
     resources: tuple[ResourceEntry, ...]
     warnings: Sequence[str]
     elsewhere: tuple[ResourceEntry, ...]
+    for_the_chart: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ class Sources:
     def load(self, data: bytes) -> Config:
         """The configuration, given the file's bytes. Raises ConfigError with every problem."""
         problems = Mistakes()
-        file = self._file(data, problems)
+        file, for_the_chart = self._file(data, problems)
         entries = self._flags(problems) if self.devices else file.devices
         domain = (
             _given(value_readers.DOMAIN, "--domain", self.domain, problems)
@@ -89,6 +99,7 @@ class Sources:
         )
         here = tuple(resource for resource in resources if self._is_here(resource, problems))
         _check_names(here, problems)
+        _check_counts(here, problems)
         _check_apis(resources, domain, problems)
         if not resources and not problems.errors:
             problems.error(
@@ -99,7 +110,7 @@ class Sources:
             )
         offered = {resource.name for resource in here}
         elsewhere = tuple(resource for resource in resources if resource.name not in offered)
-        return Config(domain, options, here, problems.check(), elsewhere)
+        return Config(domain, options, here, problems.check(), elsewhere, for_the_chart)
 
     def _is_here(self, resource: ResourceEntry, problems: Mistakes) -> bool:
         if not resource.nodes:
@@ -110,14 +121,21 @@ class Sources:
             return False
         return any(globs.matches(pattern.lower(), node.lower()) for pattern in resource.nodes)
 
-    def _file(self, data: bytes, problems: Mistakes) -> File:
-        if self.file and (node := _parse(data, str(self.file), self.file.suffix, problems)):
-            if self.devices and isinstance(node, Pairs) and _lists_devices(node):
+    def _file(self, data: bytes, problems: Mistakes) -> tuple[File, tuple[str, ...]]:
+        """The file's settings, and the chart's keys in it."""
+        if not self.file or not (node := _parse(data, str(self.file), self.file.suffix, problems)):
+            return File(), ()
+        for_the_chart: tuple[str, ...] = ()
+        if isinstance(node, Pairs):
+            for_the_chart = tuple(key.text for key, _ in node.pairs if key.text in CHART_KEYS)
+            pairs = [pair for pair in node.pairs if pair[0].text not in CHART_KEYS]
+            if self.devices and _lists_devices(node):
                 cause = "the file's devices are ignored, because --device replaces them"
                 problems.warn(node.place, cause, "keep all devices in one place")
-                node = replace(node, pairs=[p for p in node.pairs if not _is_device_key(p[0])])
-            return read(SectionReader(File), node, "the configuration", problems) or File()
-        return File()
+                pairs = [pair for pair in pairs if not _is_device_key(pair[0])]
+            node = replace(node, pairs=pairs)
+        file = read(SectionReader(File), node, "the configuration", problems)
+        return file or File(), for_the_chart
 
     def _flags(self, problems: Mistakes) -> Sequence[ResourceEntry]:
         entries: list[ResourceEntry] = []
@@ -173,6 +191,15 @@ def _check_names(resources: Sequence[ResourceEntry], problems: Mistakes) -> None
             fix = "put the groups of both under one name"
             fix += ", or keep their nodes apart" if resource.nodes or other.nodes else ""
             problems.error(resource.place, cause, fix)
+
+
+def _check_counts(resources: Sequence[ResourceEntry], problems: Mistakes) -> None:
+    total = 0
+    for resource in resources:
+        if (total := total + sum(group.count for group in resource.groups)) > MAX_NODE_DEVICES:
+            cause = f"with {resource.name}, a node's counts come to more than {MAX_NODE_DEVICES:,}"
+            problems.error(resource.place, cause, "lower them")
+            return
 
 
 def _check_apis(resources: Sequence[ResourceEntry], domain: str, problems: Mistakes) -> None:

@@ -39,6 +39,13 @@ def is_null(node: Node) -> bool:
     return isinstance(node, Scalar) and not node.quoted and node.text.lower() in ("", "~", "null")
 
 
+def is_empty(node: Node) -> bool:
+    """As a template leaves a value whose variable is unset."""
+    if isinstance(node, Scalar):
+        return is_null(node) or not node.text.strip()
+    return isinstance(node, Items) and not node.items
+
+
 def too_deep(place: Place) -> Mistake:
     return Mistake(place, f"it nests more than {MAX_DEPTH} levels deep", "check its brackets")
 

@@ -157,7 +157,7 @@ def _glob(pattern: str) -> str:
 def _permissions(scalar: Scalar) -> str:
     if (letters := scalar.text.strip().lower()).strip("rwm"):
         raise Invalid("has letters other than r, w and m", "use read, write and mknod, as in 'rw'")
-    return letters or "mrw"
+    return letters
 
 
 def _domain(scalar: Scalar) -> str:
@@ -202,7 +202,7 @@ HARDWARE_ID = Value(_hardware_id, _hex("{1,4}"))
 CLASS = Value(_class, _hex("{1,6}"))
 ADDRESS = Value(_address, {"type": "string"})
 MODE = Value(_mode, {"type": ["string", "integer"], "pattern": "^(0o?)?[0-7]{3}$"})
-MOUNT_PATH = Value(lambda scalar: scalar.text.strip() and _path(scalar), _ABSOLUTE)
+MOUNT_PATH = Value(_path, _ABSOLUTE)
 GLOB = Value(lambda scalar: _glob(globs.clean(_path(scalar))), _ABSOLUTE)
 FIXED_PATH = Value(_fixed_path, {**_ABSOLUTE, "pattern": r"^/[^*?\[\\]*$"})
 NAME_GLOB = Value(_name_glob, {"type": ["string", "number"], "pattern": "^[^/]+$"})
@@ -217,7 +217,7 @@ SUBSYSTEM = Value(
         "not": {"type": "string", "pattern": f"^({_in_any_case('|'.join(_NO_SUBSYSTEMS))})$"},
     },
 )
-PERMISSIONS = Value(_permissions, {"type": "string", "pattern": "^[rwm]*$"})
+PERMISSIONS = Value(_permissions, {"type": "string", "pattern": "^[rwm]+$"})
 DOMAIN = Value(_domain, {"type": "string", "format": "hostname"})
 NAME = Value(_name, {"type": "string", "minLength": 1})
 PORT = text(

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import string
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -10,7 +9,7 @@ from itertools import takewhile
 from nodeplug.agent import globs
 from nodeplug.agent.config.selectors import Match, Selector
 from nodeplug.agent.config.settings import Group, PathEntry, ResourceEntry
-from nodeplug.agent.discovery.hardware import candidates, is_root_hub, mismatches, values_of
+from nodeplug.agent.discovery.hardware import is_root_hub, mismatches, values_of
 from nodeplug.agent.discovery.paths import usable
 from nodeplug.agent.discovery.units import Host
 from nodeplug.host.files import resolve, under
@@ -126,7 +125,6 @@ def _explain_selector(selector: Selector, group: Group, host: Host) -> Explanati
     unnumbered = [h for h in found if group.usb and not h.usb_node]
     if unnumbered and not warning:
         warning = f"{describe(unnumbered[0])} is not offered: sysfs gives no busnum and devnum"
-    warning = warning or next(_misnamed_nodes(group, found, host), "")
     hidden = any(h.parent for h in seen) and not any(h.parent_interfaces for h in seen)
     if "parentInterface" in wanted and hidden and not warning:
         warning = (
@@ -144,23 +142,6 @@ def _explain_selector(selector: Selector, group: Group, host: Host) -> Explanati
         nearest = [_differences(wanted, hardware) for hardware in ranked[:_NEAREST]]
     matches = [describe(hardware) for hardware in found]
     return Explanation(str(selector), str(selector.place), matches, reason, nearest, warning)
-
-
-def _misnamed_nodes(group: Group, found: Sequence[BusDevice], host: Host) -> Iterator[str]:
-    """One mountPath takes the first of several nodes, which may not be the kind that it names."""
-
-    def kind(path: str) -> str:
-        return posixpath.basename(path).rstrip(string.digits)
-
-    for expose in group.expose:
-        for hardware in found if expose.names_one_file and expose.index is None else ():
-            paths = candidates(expose, host.nodes(hardware))
-            meant = kind(expose.mount_path)
-            if meant in map(kind, paths) and meant != kind(paths[0]):
-                yield (
-                    f"the container gets {paths[0]} under the name {expose.mount_path}. "
-                    f"Fix: add name: '{meant}*' beside that mountPath"
-                )
 
 
 def _distance(wanted: Mapping[str, str], hardware: BusDevice) -> tuple[bool, int, int]:

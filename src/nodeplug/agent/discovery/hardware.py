@@ -3,6 +3,7 @@
 import contextlib
 import posixpath
 import re
+import string
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -134,7 +135,8 @@ def _inspect(group: Group, hardware: BusDevice, host: Host) -> Unit | None:
         available["usb"] = [hardware.usb_node]
     nodes: list[DeviceNode] = []
     for expose in exposed:
-        paths = _choose(expose, candidates(expose, available))
+        paths = _choose(expose, candidates := _candidates(expose, available))
+        reason = reason or _misnamed(expose, candidates)
         present = [path for path in paths if exists(host.root, path)]
         nodes += (place_node(expose, path) for path in present)
         if not expose.optional and not reason:
@@ -163,7 +165,7 @@ def absence(was: BusDevice, host: Host) -> str:
     return f"it was unplugged from {'port ' if was.bus == 'usb' else ''}{was.name}"
 
 
-def candidates(expose: Expose, available: Mapping[str, Sequence[str]]) -> list[str]:
+def _candidates(expose: Expose, available: Mapping[str, Sequence[str]]) -> list[str]:
     """The nodes that `index` counts."""
     if expose.path:
         return [expose.path]
@@ -181,6 +183,20 @@ def _choose(expose: Expose, paths: list[str]) -> list[str]:
         return paths
     index = expose.index or 0
     return paths[index : index + 1]
+
+
+def _misnamed(expose: Expose, paths: Sequence[str]) -> str:
+    """One mountPath takes the first of several nodes, which may not be the kind that it names."""
+    meant, *kinds = (
+        posixpath.basename(path).rstrip(string.digits) for path in (expose.mount_path, *paths)
+    )
+    takes_the_first = expose.names_one_file and expose.index is None
+    if not takes_the_first or meant not in kinds or meant == kinds[0]:
+        return ""
+    return (
+        f"the container gets {paths[0]} under the name {expose.mount_path}. "
+        f"Fix: add name: '{meant}*' at {expose.place}"
+    )
 
 
 def _lack(expose: Expose, available: Mapping[str, Sequence[str]], hardware: BusDevice) -> str:

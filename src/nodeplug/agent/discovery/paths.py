@@ -29,7 +29,8 @@ def _pair(group: Group, found: Found) -> Iterator[Unit]:
     """Device `i` takes match `i` of each path. A shorter list repeats, up to its `limit`."""
     if not found or not all(paths for _, paths in found):
         return
-    paired = [(len(paths), len(paths) * entry.limit) for entry, paths in found if not entry.all]
+    # A limit of 0 means 1, as in generic-device-plugin.
+    paired = [(len(paths), len(paths) * (e.limit or 1)) for e, paths in found if not e.all]
     longest = max((length for length, _ in paired), default=1)
     # Such as a control node, which goes with each device.
     shared = frozenset(

@@ -1,8 +1,9 @@
 """Logging what a scan found that needs the operator."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
+from nodeplug.agent.config.sources import Config
 from nodeplug.agent.discovery.explain import explain
 from nodeplug.agent.discovery.survey import ResourceSurvey
 from nodeplug.agent.discovery.units import Host
@@ -17,16 +18,16 @@ class Reporter:
         self._explained: object = None
         self._said: set[tuple[int, str, str]] = set()
 
-    def report(
-        self, offers: Mapping[str, ResourceSurvey], host: Host, warnings: Sequence[str]
-    ) -> None:
+    def report(self, offers: Mapping[str, ResourceSurvey], host: Host, config: Config) -> None:
         outline = [(o.resource, o.notes, bool(o.units)) for o in offers.values()]
         uses_cdi = any(group.cdi for o in offers.values() for group in o.resource.groups)
         specs = host.specs.errors if uses_cdi else []
-        if (state := (outline, host.buses, specs, warnings)) == self._explained:
+        if (state := (outline, host.buses, specs, config)) == self._explained:
             return
         self._explained = state
-        lines = [(logging.WARNING, "", warning) for warning in warnings]
+        lines = [(logging.WARNING, "", warning) for warning in config.warnings]
+        if keys := ", ".join(config.for_the_chart):
+            lines.append((logging.INFO, "", f"only the chart reads these keys: {keys}"))
         for name, offer in offers.items():
             lines += [(logging.WARNING, name, note) for note in offer.notes]
             for e in explain(offer.resource, host):

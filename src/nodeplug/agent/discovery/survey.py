@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from nodeplug import Device
-from nodeplug.agent.config.settings import MAX_DEVICES, Group, ResourceEntry
+from nodeplug.agent.config.settings import MAX_DEVICES, MAX_NODE_DEVICES, Group, ResourceEntry
 from nodeplug.agent.discovery.conflicts import conflicts
 from nodeplug.agent.discovery.hardware import absence, match_units
+from nodeplug.agent.discovery.hazards import hazard
 from nodeplug.agent.discovery.paths import path_units, usb_units
 from nodeplug.agent.discovery.units import Host, Unit
 
@@ -27,37 +29,60 @@ class ResourceSurvey:
 def survey(
     resources: Sequence[ResourceEntry], host: Host, before: Mapping[str, ResourceSurvey]
 ) -> dict[str, ResourceSurvey]:
-    found = {resource.name: _find(resource, host) for resource in resources}
+    found, unfinished = _find(resources, host)
     left_out = conflicts(resources, found, host.root)
     # All resources under DRA share one set of IDs, in which what is gone gives way to what is here.
     dra_keys = {unit.key for r in resources if r.api == "dra" for unit in found[r.name]}
-    offers = {}
+    listed = []
     for resource in resources:
         units, notes = [], []
         for unit in found[resource.name]:
             if reason := left_out.get((resource.name, unit.key)):
                 notes.append(f"{_label(unit)} is left out: {reason}")
+            elif not unit.reason and (reason := hazard(unit, resource, host)):
+                units.append(replace(unit, reason=reason))
             else:
                 units.append(unit)
         if last := before.get(resource.name):
             taken = dra_keys if resource.api == "dra" else {u.key for u in found[resource.name]}
             units += _unplugged(last, resource, taken, host)
-        if sum(len(unit.copies) for unit in units) > MAX_DEVICES:
-            units = list(_first_that_fit(units))
-            notes.append(
-                f"it has more than {MAX_DEVICES} devices, so some are left out. Fix: lower count"
+        listed.append((sum(len(unit.copies) for unit in units), resource, units, notes))
+    offers, room = {}, MAX_NODE_DEVICES
+    # The smallest come first, so that a count that has run away costs only its own resource.
+    for size, resource, units, notes in sorted(listed, key=lambda each: each[0]):
+        if size > (most := min(room, MAX_DEVICES)) or resource.name in unfinished:
+            units = list(_first_that_fit(units, most))
+            whose, limit = (
+                ("it", most) if size > most == MAX_DEVICES else ("the node", MAX_NODE_DEVICES)
             )
-        if last and (last.resource, last.units) == (resource, units):
+            notes.append(
+                f"{whose} has more than {limit:,} devices, so some are left out. "
+                "Fix: lower count, or narrow the globs"
+            )
+        if (last := before.get(resource.name)) and (last.resource, last.units) == (resource, units):
             devices = last.devices
         else:
             devices = [device for unit in units for device in unit.devices(resource)]
+        room -= len(devices)
         offers[resource.name] = ResourceSurvey(resource, units, devices, notes)
-    return offers
+    return {resource.name: offers[resource.name] for resource in resources}
 
 
-def _find(resource: ResourceEntry, host: Host) -> list[Unit]:
+def _find(resources: Sequence[ResourceEntry], host: Host) -> tuple[dict[str, list[Unit]], set[str]]:
+    """Each resource's units, and the resources whose search the node's limit has cut short."""
+    found, unfinished, room = {}, set[str](), MAX_NODE_DEVICES
+    for resource in resources:
+        search = (unit for group in resource.groups for unit in _units(group, host))
+        units = list(islice(search, room))
+        if unfinished or next(search, None) is not None:
+            unfinished.add(resource.name)
+        room -= len(units)
+        found[resource.name] = _merged(resource, units)
+    return found, unfinished
+
+
+def _merged(resource: ResourceEntry, found: list[Unit]) -> list[Unit]:
     """Where groups overlap the later one wins each ID, as in generic-device-plugin."""
-    found = [unit for group in resource.groups for unit in _units(group, host)]
     if companions := _companions(resource):
         found = [_sharing(unit, companions) for unit in found]
     if len({unit.key for unit in found}) == len(found):
@@ -118,8 +143,7 @@ def _unplugged(
     return gone
 
 
-def _first_that_fit(units: Sequence[Unit]) -> Iterator[Unit]:
-    room = MAX_DEVICES
+def _first_that_fit(units: Sequence[Unit], room: int) -> Iterator[Unit]:
     for unit in units:
         if (room := room - len(unit.copies)) < 0:
             return

@@ -7,6 +7,7 @@ from nodeplug.host.files import exists
 from nodeplug.host.sysfs import BusDevice
 
 SHARED_NODES = ("/dev/vfio/vfio", "/dev/iommu")  # every VFIO device comes with these
+NO_IOMMU = "/dev/vfio/noiommu-"  # and its number: a group in the kernel's unsafe mode
 
 _HARMLESS = ("pci-stub", "pcieport")  # the kernel allows these beside VFIO
 
@@ -59,8 +60,7 @@ def nodes(host: Host, function: BusDevice, members: Sequence[BusDevice]) -> list
     own = [path for path in own if exists(host.root, path)]
     iommufd = [*own, "/dev/iommu"] if own and exists(host.root, "/dev/iommu") else own
     group = f"/dev/vfio/{function.iommu_group}"
-    # In the kernel's unsafe mode without an IOMMU, the group's node has another name.
-    if exists(host.root, unprotected := f"/dev/vfio/noiommu-{function.iommu_group}"):
+    if exists(host.root, unprotected := NO_IOMMU + function.iommu_group):
         group = unprotected
     return [group, "/dev/vfio/vfio", *iommufd]
 
