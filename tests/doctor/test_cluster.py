@@ -131,7 +131,7 @@ def test_no_credential_and_no_control_character_reaches_any_output(node):
 
     saved = node.root / "saved.json"
     live = ("--host-root", node.root, "--kubeconfig", node.kubeconfig)
-    outputs = [doctor(*live, "--save", saved).output, doctor(*live, "--json").output]
+    outputs = [doctor(*live, "--save", saved, "--with-text").output, doctor(*live, "--json").output]
     outputs += [saved.read_text(), doctor("--from", saved).output]
 
     for output in outputs:

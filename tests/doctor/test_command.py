@@ -31,7 +31,7 @@ def test_a_whole_clusters_file_is_diagnosed():
 
 @pytest.mark.parametrize("saved", [VERSION_1, VERSION_2], ids=["node", "cluster"])
 def test_every_saved_field_keeps_its_name(tmp_path, saved):
-    storage.save(storage.load(saved), tmp_path / "again")
+    storage.save(storage.load(saved), tmp_path / "again", with_text=True)
     assert json.loads((tmp_path / "again").read_text()) == json.loads(saved.read_text())
 
 
@@ -119,6 +119,7 @@ def test_a_missing_log(tmp_path):
     [
         "--log a --from b",
         "--log a --save b",
+        "--with-text",
         "--from a --node-name b",
         "--from a --all-nodes",
         "--log a -n b",

@@ -135,8 +135,12 @@ def test_a_broken_way_never_passes_for_healthy(node, monkeypatch, seed):
         without_cel(monkeypatch)
     node.api(answers(cluster, missing))
 
-    findings = document(node, "doctor", rng.choice(MODES))["findings"]
+    saved = node.root / "facts"
+    findings = document(node, "doctor", rng.choice(MODES), "--save", saved)["findings"]
 
+    assert GIBBERISH not in saved.read_text()
+    again = msgspec.to_builtins(diagnose(storage.load(saved)).findings)
+    assert [each | {"evidence": []} for each in again] == [f | {"evidence": []} for f in findings]
     (finding,) = [each for each in findings if POD in each["pods"]]
     assert finding["severity"] in ("error", "warning")
     if not missing:
@@ -181,7 +185,8 @@ def test_equal_findings_fold_across_nodes_and_survive_saving(node):
         status["state"] = {"waiting": {"reason": "CrashLoopBackOff"}}
     log = "/api/v1/namespaces/kube-system/pods/plugin-node-0/log"
     node.api(answers(cluster) | {log: "dial unix /a/kubelet.sock: odd\npassword=hunter2\n"})
-    report = document(node, "doctor", "--all-nodes", "--save", saved := node.root / "facts")
+    saved = node.root / "facts"
+    report = document(node, "doctor", "--all-nodes", "--save", saved, "--with-text")
     (finding,) = report["findings"]
     assert finding["title"] == "The plugin kube-system/plugin keeps crashing"
     assert finding["nodes"] == ["node-0", "node-1", "node-2"]

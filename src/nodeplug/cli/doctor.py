@@ -56,7 +56,10 @@ def _pod_name(context: click.Context, parameter: click.Parameter, value: str | N
 )
 @click.option("--kubelet-root", type=click.Path(), help="Default: the running kubelet's root.")
 @click.option("--plugin-directory", type=click.Path(), help="Where kubelet.sock is, if it moved.")
-@click.option("--save", type=_FILE, help="Also write the facts to this file, without credentials.")
+@click.option("--save", type=_FILE, help="Also write the facts to this file, without free text.")
+@click.option(
+    "--with-text", is_flag=True, help="Have --save keep logs and messages, which may hold secrets."
+)
 @click.option("--from", "saved", type=_FILE, help="Diagnose saved facts instead of this node.")
 @click.option(
     "--log",
@@ -78,6 +81,7 @@ def command(
     kubelet_root: str | None,
     plugin_directory: str | None,
     save: Path | None,
+    with_text: bool,
     saved: Path | None,
     log: str | None,
     as_json: bool,
@@ -97,6 +101,8 @@ def command(
     _refuse_mixed_modes(context)
     if namespace and pod.rpartition("/")[0] not in ("", namespace):
         raise click.UsageError("--pod and --namespace name two namespaces; leave one out.")
+    if with_text and not save:
+        raise click.UsageError("--with-text says what --save keeps; add --save FILE.")
     if log is not None:
         report = _explain_log(log)
     elif saved:
@@ -129,7 +135,7 @@ def command(
     else:
         _show(report, Terminal())
     if save:  # last, so that a failure to write does not cost the report
-        storage.save(facts, save)
+        storage.save(facts, save, with_text=with_text)
     context.exit(1 if report.failed else 0)
 
 

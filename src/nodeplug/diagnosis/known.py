@@ -1,5 +1,6 @@
 """The form of an entry in the catalogue of known messages."""
 
+import itertools
 import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -59,6 +60,21 @@ class Diagnosis:
             return None
         found = re.search(self.names, message)
         return replace(self, subject=next(filter(None, found.groups()), "")) if found else self
+
+    def spans(self, message: str) -> list[tuple[int, int]]:
+        """Where a message that matches has its phrases, its context and its subject."""
+        patterns = (*map(re.escape, self.phrases), self.context, self.names)
+        return [found.span() for each in patterns if each and (found := re.search(each, message))]
+
+
+def excerpt(message: str, spans: list[tuple[int, int]]) -> str:
+    """Only these parts of it, with the first and last letters that a pattern leaves out."""
+    kept = {index for start, end in spans for index in range(start, end)}
+    for word in re.finditer("[A-Za-z]+", message) if kept else ():
+        if not kept.isdisjoint(letters := range(*word.span())):
+            kept.update(letters)
+    runs = itertools.groupby(range(len(message)), kept.__contains__)
+    return " ... ".join("".join(message[i] for i in run) for is_kept, run in runs if is_kept)
 
 
 def _field(key: str, value: Any) -> Any:

@@ -1,10 +1,11 @@
 """Everything that the rules may know about a node, or about all nodes.
 
 This is also the format of `--save`, so fields are only ever added, with a default. Each holds what
-a rule needs and no more, which is what keeps credentials out. None means "could not be read", and
-is never the same as empty. Paths are the host's; times are seconds since the epoch.
+a rule needs and no more, and `free_text` has to know each that holds a message. None means "could
+not be read", never "empty". Paths are the host's; times are seconds since the epoch.
 """
 
+import re
 from typing import Literal
 
 from msgspec import Struct
@@ -16,6 +17,7 @@ DRA_PLUGIN = "DRAPlugin"
 DEVICE_PLUGIN = "DevicePlugin"
 PLUGIN_TYPES = (DRA_PLUGIN, DEVICE_PLUGIN, "CSIPlugin")
 TOO_SLOW = "It did not answer in time."
+NEEDS_ACCESS = re.compile(r"It needs (?:permission|to be able) to [\w/ -]+\.$")
 
 SocketState = Literal["missing", "stale", "listening", "silent", "failing", "answering", "denied"]
 

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from nodeplug.diagnosis import Diagnosis, catalogue, explain
+from nodeplug.diagnosis.known import excerpt
 from nodeplug.diagnosis.severity import Level, is_failure, is_harmless, level_of
 from nodeplug.doctor.described import DescribedNodes, DescribedPods
 from nodeplug.doctor.facts import SkippedSource
@@ -47,7 +48,7 @@ _NO_LOG = re.compile(
 @dataclass
 class _Repeats:
     diagnosis: Diagnosis
-    quote: str
+    message: str
     first: int
     last: int
     times: int = 1
@@ -118,8 +119,7 @@ class _Tally:
         else:
             for ending in diagnosis.ended_by:
                 self.endings.setdefault(ending, set()).add(diagnosis.id)
-            quote = _quote(diagnosis, message)
-            subjects[subject] = _Repeats(diagnosis, quote, self.lines, self.lines)
+            subjects[subject] = _Repeats(diagnosis, message, self.lines, self.lines)
 
 
 def read_log(stream: io.BufferedIOBase, name: str) -> DoctorReport:
@@ -149,6 +149,20 @@ def read_log(stream: io.BufferedIOBase, name: str) -> DoctorReport:
         reason = "No line has a level or a time, so a failure in unusual words would be missed."
         skipped.append(SkippedSource("log", reason))
     return DoctorReport(subject, [], findings, skipped, tally.examined)
+
+
+def matched(lines: list[str]) -> list[str]:
+    """The same log, with only the words on which its known findings rest."""
+    tally = _Tally()
+    for number, piece in _unwrapped(_pieces(iter(["\n".join(lines)]))):
+        tally.add(number, piece)
+    kept: list[list[str]] = [[] for _ in lines]
+    for each in (repeats for subjects in tally.seen.values() for repeats in subjects.values()):
+        known = each.diagnosis
+        kept[each.first - 1].append(excerpt(each.message, known.spans(each.message)))
+        if each.ended:
+            kept[each.ended - 1].append(f'{known.ended_by[0]} "{known.subject}"')
+    return ["\\n".join(messages) for messages in kept]
 
 
 def _blocks(stream: io.BufferedIOBase) -> Iterator[str]:
@@ -247,7 +261,7 @@ def _explains(cause: Diagnosis, effect: Diagnosis) -> bool:
 def _finding(group: list[_Repeats], cause: str) -> Finding:
     first = group[0]
     known = first.diagnosis
-    evidence = [f"Line {first.first}: {first.quote}"]
+    evidence = [f"Line {first.first}: {_quote(known, first.message)}"]
     if (times := sum(repeats.times for repeats in group)) > 1:
         evidence.append(f"Seen {times} times, last on line {max(each.last for each in group)}.")
     if subjects := [clean(each.diagnosis.subject) for each in group if each.diagnosis.subject]:

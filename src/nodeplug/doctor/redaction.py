@@ -11,8 +11,12 @@ from nodeplug.model.text import printable
 MARK = "[redacted]"
 _LONGEST = 1000
 
-_LABEL = r"token|passw(?:or)?d|secret|credentials?|authorization|auth|[a-z][-_]?key(?:[-_]?data)?"
-_VALUE = r"""\\*"[^"]*|'[^']*|(?:(?:Bearer|Basic) +)?[^\s"',;&]+"""
+_PASSWORD = r"pass(?:w(?:or)?d|phrase)"
+_LABEL = (
+    rf"(?:token|{_PASSWORD}|secret|credential|[a-z][-_]?key(?:[-_]?data)?)(?:s|_\w{{1,30}})?"
+    r"|authorization|auth|cookie|_pass|\bpwd"
+)
+_VALUE = r"""\[?b?(?:\\*"[^"]*|'[^']*)|(?:(?:Bearer|Basic|Token) +)?[^\s"',;&]+"""
 # Group 1 of each is kept, and the rest of the match goes.
 _SECRETS = [
     re.compile(pattern, re.IGNORECASE | re.DOTALL)
@@ -22,9 +26,12 @@ _SECRETS = [
         r"()\bLS0tLS1CRUdJTi[\w+/=]*",  # PEM in base64, as kubeconfigs hold it
         r"()\b[a-z0-9]{6}\.[a-z0-9]{16}\b(?![./-]\w)",  # a bootstrap token
         r"(\bBearer +)[\w.~+/=-]{8,}",
-        r"(://)[^\s/@]{1,500}(?=@)",
-        rf"""((?:{_LABEL}|\bkey(?=\\*["']?=))\\{{0,8}}["']? ?[=:] *)(?:{_VALUE})""",
-        rf"(--[\w-]{{0,40}}(?:{_LABEL}) +)(?:{_VALUE})",
+        r"()\bgh[opsur]_\w{20,}",  # GitHub's tokens
+        r"(://)(?:[^\s/@]{1,500}|[\w.-]{1,100}:(?!\d{1,5}/)[^\s@]{1,500})(?=@)",
+        r"([?&](?:sig|[\w-]{0,20}signature)=)[^\s&\"']+",
+        rf"""({_PASSWORD}: )\w[^\n"',;:]*""",
+        rf"""((?:{_LABEL}|\bkey(?=\\*["']?=))\\{{0,8}}["']? *(?:=>|[=:])[ \t]*)(?:{_VALUE})""",
+        rf"""(--[\w-]{{0,40}}(?:{_LABEL})(?:["'],)? +)(?:{_VALUE})""",
     )
 ]
 _CDI_NAME = re.compile(r"[\w.-]+/[\w.-]+=[\w.:-]+")

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from nodeplug.doctor.facts import Facts
+from nodeplug.doctor.free_text import without_free_text
 from nodeplug.doctor.redaction import clean, cleaned
 from nodeplug.host import text
 from nodeplug.host.files import write_atomically
@@ -19,7 +20,8 @@ LARGEST = 16 << 20
 _FIX = "pass a file that `nodeplug doctor --save` wrote; logs go to --log"
 
 
-def save(facts: Facts, path: Path) -> None:
+def save(facts: Facts, path: Path, *, with_text: bool = False) -> None:
+    facts = facts if with_text else without_free_text(facts)
     version = CLUSTER_VERSION if facts.all_nodes else VERSION
     document = {"kind": KIND, "version": version, "facts": facts}
     data = msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"

@@ -5,11 +5,18 @@ from typing import TypeVar
 
 from nodeplug.doctor.collectors.host import Unavailable
 from nodeplug.doctor.collectors.sources import Gathering
+from nodeplug.doctor.redaction import clean
 from nodeplug.kube.client import ApiClient
 from nodeplug.kube.errors import ApiError
 from nodeplug.kube.objects import Object
 
 T = TypeVar("T")
+
+
+def refusal(error: ApiError, access: str) -> str:
+    """It ends as `facts.NEEDS_ACCESS` expects, and is short enough to keep that end."""
+    need = "permission" if error.status in (401, 403) else "to be able"
+    return f"{clean(error.cause)[:800]}. It needs {need} to {access}."
 
 
 class ApiReader:
@@ -25,8 +32,7 @@ class ApiReader:
             try:
                 return await source
             except ApiError as error:
-                need = "permission" if error.status in (401, 403) else "to be able"
-                raise Unavailable(f"{error.cause}. It needs {need} to {access}.") from None
+                raise Unavailable(refusal(error, access)) from None
 
         return await self.sources.read(name, explained(), seconds)
 

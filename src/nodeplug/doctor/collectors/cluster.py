@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from nodeplug.doctor.collectors import objects, proxied
-from nodeplug.doctor.collectors.api import ApiReader
+from nodeplug.doctor.collectors.api import ApiReader, refusal
 from nodeplug.doctor.collectors.host import Unavailable
 from nodeplug.doctor.facts import ClaimFact, DeviceClass, EventFact, Facts, NodeFact, PodFact, Slice
 from nodeplug.doctor.matching import Matcher, supplies
@@ -297,7 +297,7 @@ class ClusterCollector:
         try:
             found += await self._slices("spec.nodeName=") or []
         except ApiError as error:  # a kubelet's own account may list only its node's
-            self._api.sources.skip("shared-slices", f"{error.cause}. It needs list resourceslices.")
+            self._api.sources.skip("shared-slices", refusal(error, "list resourceslices"))
         return found
 
 

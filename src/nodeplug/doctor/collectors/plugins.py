@@ -41,6 +41,7 @@ _STATES: dict[sockets.State, SocketState] = {
     sockets.State.UNKNOWN: "denied",
 }
 _INTERPRETER = re.compile(r"python[\d.]*|node|java|ruby|perl|(?:ba|da)?sh")
+_SCRIPT = re.compile(r"/[\w./-]+|[\w./-]+\.(?:py|[cm]?js|jar|rb|pl|sh)")
 
 
 @contextlib.contextmanager
@@ -175,10 +176,13 @@ class Survey:
 
 def _program(command: list[str]) -> str:
     """Enough of a command line to recognize it. Its arguments may hold anything."""
-    name = os.path.basename(command[0])
-    if _INTERPRETER.fullmatch(name) and not {"-c", "-e"} & set(command[1:3]):
-        script = next((word for word in command[1:3] if not word.startswith("-")), "")
-        return f"{name} {os.path.basename(script)}".strip()
+    name = os.path.basename(command[0].partition(" ")[0])  # it may have set its own title
+    if _INTERPRETER.fullmatch(name):
+        if command[1:2] == ["-m"]:
+            return " ".join([name, *command[2:3]])
+        word = next((word for word in command[1:3] if not word.startswith("-")), "")
+        if _SCRIPT.fullmatch(word):  # and not a program's text, or a flag's value
+            return f"{name} {os.path.basename(word)}"
     return name
 
 

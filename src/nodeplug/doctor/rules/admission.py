@@ -6,7 +6,7 @@ from nodeplug.diagnosis import explain
 from nodeplug.doctor import distributions
 from nodeplug.doctor.facts import DEVICE_PLUGIN, Facts, PodFact, Socket
 from nodeplug.doctor.report import some
-from nodeplug.doctor.rules import node
+from nodeplug.doctor.rules import node, wording
 from nodeplug.doctor.rules.rule import Problems, Symptom, pod_rule, rule
 from nodeplug.doctor.rules.way import Case, is_rejected
 from nodeplug.model.text import count
@@ -144,8 +144,9 @@ def rejected_devices_held(case: Case) -> Symptom | None:
     pod, facts = case.pod, case.facts
     if not (is_rejected(pod) and facts.node):
         return None
+    unavailable = wording.UNAVAILABLE.findall(pod.message)
     for name, wanted in pod.resources.items():
-        if pod.reason != f"OutOf{name}" and f"devices unavailable for {name}." not in pod.message:
+        if pod.reason != f"OutOf{name}" and name not in unavailable:
             continue
         holders = [p for p in node.pods_here(facts) if name in p.resources and not p.finished]
         healthy, held = facts.node.allocatable.get(name, 0), sum(p.resources[name] for p in holders)

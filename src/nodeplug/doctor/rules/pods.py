@@ -1,26 +1,18 @@
 """Pods on a node: prepare, sandbox, runtime and unprepare, and those whose cause is unknown."""
 
 import io
-import re
 
 from nodeplug.diagnosis import catalogue, explain
 from nodeplug.doctor import distributions
 from nodeplug.doctor.facts import Crash, Facts
 from nodeplug.doctor.logs import read_log
 from nodeplug.doctor.report import some
-from nodeplug.doctor.rules import node
+from nodeplug.doctor.rules import node, wording
 from nodeplug.doctor.rules.rule import Symptom, pod_rule
 from nodeplug.doctor.rules.way import Case, Step
 from nodeplug.model.text import count
 
 _SHOWN_LINES = 5
-# As containerd and CRI-O put it.
-_NO_HANDLER = re.compile(r'no runtime for "?([\w.-]+)"? is configured|runtime handler "?([\w.-]+)')
-# The kubelet's words, then containerd's and CRI-O's.
-_NO_IMAGE = re.compile(
-    r"Back-off pulling image|ErrImagePull|pull policy of Never|failed to pull and unpack image"
-    r"|initializing source docker://"
-)
 _NEXT: dict[Step, str] = {
     "admission": "The kubelet has not accepted it. Run the doctor on the node, as root.",
     "prepare": "Read the DRA driver's log: the kubelet gives it 45 s before it writes an event.",
@@ -87,7 +79,7 @@ def runtime_handler_missing(case: Case) -> Symptom | None:
     if not (case.pod.wants_devices or case.pod.plugin or case.due):
         return None
     for message in case.messages:
-        if found := _NO_HANDLER.search(message):
+        if found := wording.NO_HANDLER.search(message):
             return Symptom(
                 f"The container runtime has no handler {found[1] or found[2]}",
                 [message],
@@ -149,7 +141,8 @@ def unprepare_stuck(case: Case) -> Symptom | None:
 
 @pod_rule("error", "A pod's image cannot be pulled.")
 def image_not_pulled(case: Case) -> Symptom | None:
-    if case.pod.ending or not (said := list(filter(_NO_IMAGE.search, case.pod.problems))):
+    said = list(filter(wording.NO_IMAGE.search, case.pod.problems))
+    if case.pod.ending or not said:
         return None
     return Symptom(
         "A pod's image cannot be pulled",

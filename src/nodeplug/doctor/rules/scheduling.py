@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from nodeplug.diagnosis import explain
 from nodeplug.doctor.facts import Facts, RequestFit, Supply
 from nodeplug.doctor.report import some
-from nodeplug.doctor.rules import node
+from nodeplug.doctor.rules import node, wording
 from nodeplug.doctor.rules.rule import Problems, Symptom, pod_rule, rule
 from nodeplug.doctor.rules.way import Case
 from nodeplug.kube.objects import CLASS_PREFIX
@@ -155,7 +155,8 @@ def _lacks_driver(fit: RequestFit) -> bool:
 @pod_rule("error", "A selector fails on a device, or no device meets it.", early=True)
 def selector_unmet(case: Case) -> Symptom | None:
     # One device on which a selector fails stops the scheduler, however many others would do.
-    aborted = [fit for fit in case.pod.fits if fit.error and "CEL" in case.pod.message]
+    said = wording.SELECTOR_FAILED.search(case.pod.message)
+    aborted = [fit for fit in case.pod.fits if fit.error and said]
     fit = next(iter(aborted), None) or _unmet(case, lambda fit: not fit.selected)
     if not fit or _lacks_driver(fit) or not (aborted or case.due):
         return None
@@ -284,9 +285,10 @@ def binding_conditions_pending(case: Case) -> Symptom | None:
 
 @pod_rule("error", "A node keeps a device plugin's name, which stops DRA from serving it.")
 def resource_left_over(case: Case) -> Symptom | None:
+    lacking = wording.INSUFFICIENT.findall(case.pod.message)
     for fit in case.pod.fits:
         supply = None if fit.claim or fit.unknown else (case.facts.supply or {}).get(fit.request)
-        if supply and not supply.healthy and f"Insufficient {fit.request}" in case.pod.message:
+        if supply and not supply.healthy and fit.request in lacking:
             return Symptom(
                 f"Nodes still list {fit.request} from a device plugin, so DRA does not serve it",
                 [f"The class {fit.device_class} has free devices.", case.pod.message],
