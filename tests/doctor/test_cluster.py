@@ -78,8 +78,8 @@ def test_what_is_forbidden_is_skipped_with_the_access_that_it_needs(node):
     facts = node.collect()
     assert "get nodes/proxy" in skipped(facts)["kubelet-metrics"]
     assert "list resourceslices" in skipped(facts)["slices"]
-    assert "makes no sense" in skipped(facts)["classes"]
-    assert (facts.slices, facts.classes, facts.pods) == (None, None, [])
+    assert "makes no sense" in skipped(facts)["object"]
+    assert (facts.slices, facts.classes, facts.pods) == (None, [], [])
 
 
 def test_a_wrong_node_name_is_not_taken_for_an_empty_node(node):
@@ -126,7 +126,7 @@ def test_no_credential_and_no_control_character_reaches_any_output(node):
     body = pod()
     body["spec"]["containers"][0] |= {"env": [{"value": secrets[7]}], "args": [secrets[8]]}
     message = f"NodePrepareResources failed: \x1b]0;x\x07\x9b token={secrets[9]}"
-    event = {"involvedObject": {"uid": "u"}, "message": message}
+    event = {"metadata": {"namespace": "n"}, "involvedObject": {"uid": "u"}, "message": message}
     node.api(answers({OWN_PODS: [body], "/api/v1/events": [event]}))
 
     saved = node.root / "saved.json"

@@ -27,6 +27,7 @@ Block = Text | Table
 Json = dict[str, object]
 
 _WIDEST_PIPE = 10_000  # so that grep finds whole paths
+_WIDEST_COLUMN = 120  # a longer cell shifts only its own row
 _NARROWEST_PARAGRAPH, _WIDEST_PARAGRAPH = 40, 100
 
 
@@ -80,7 +81,10 @@ class Terminal:
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         """One line a row, as kubectl prints them. `grid` is too slow for thousands."""
         cells = [header, *([printable(cell) for cell in row] for row in rows)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        widths = [
+            max(len(cell) for cell in column if len(cell) <= _WIDEST_COLUMN)
+            for column in zip(*cells, strict=True)
+        ]
         first, *rest = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
         self.print(first, style="dim")
         click.echo("\n".join(rest), self._console.file)

@@ -99,6 +99,7 @@ def _parts(facts: Facts) -> Iterator[Facts]:
             classes=facts.classes,
             metrics=answers.metrics,
             blocked_calls=answers.blocked_calls,
+            unreadable=facts.unreadable,
             pod=facts.pod,
             namespace=facts.namespace,
         )

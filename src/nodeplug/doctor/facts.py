@@ -327,6 +327,7 @@ class Facts(Fact):
     metrics: MetricsFact | None = None
     blocked_calls: list[BlockedCall] | None = None
     supply: dict[str, Supply] | None = None  # of what unscheduled pods ask for
+    unreadable: dict[str, list[str]] = {}  # the objects that those lists lack, by their plural
     # What the user asked about.
     pod: str = ""
     namespace: str = ""

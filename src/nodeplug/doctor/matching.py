@@ -1,11 +1,13 @@
-"""Hold what unscheduled pods ask for against what the cluster has. No I/O.
+"""Hold what unscheduled pods ask for against what the cluster has.
 
 It runs while facts are collected, so that saved facts need no attributes, and their reader no CEL.
 It explains a refusal and is no allocator: each request is looked at alone.
 """
 
 import functools
+import heapq
 import json
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +16,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from nodeplug.doctor.evaluator import Evaluator, TooCostly, is_plain
 from nodeplug.doctor.facts import Clause, NodeFact, PodFact, RequestFit, Supply
+from nodeplug.doctor.redaction import bounded
 from nodeplug.doctor.report import some
 from nodeplug.kube.objects import (
     CLASS_PREFIX,
@@ -26,11 +30,15 @@ from nodeplug.kube.objects import (
     membership,
     slice_spec,
 )
-from nodeplug.kube.quantity import parse_quantity
-from nodeplug.kube.selectors import CelSelector, SelectorError, compile_selector
+from nodeplug.kube.quantity import capped_quantity
+from nodeplug.kube.selectors import CelSelector, SelectorError, compile_with
 from nodeplug.kube.taints import barring
 
 _MOST_NAMES = 20
+_MOST_CLAUSES = 8
+_MOST_CHOICES = 64  # requests and their alternatives, of one pod
+_LARGEST_REQUESTS = 64 << 10  # of one claim, as JSON
+_MOST_OVERRUNS = 2  # of one namespace
 
 
 def device_key(entry: Mapping[str, Any]) -> str:
@@ -50,12 +58,10 @@ def supplies(
         for name in pod.resources if pod.scheduled and not pod.finished else ():
             holders[name].append(pod)
     found = {}
-    for name in names:
+    for name in {name for node in nodes.values() for name in node.capacity} & set(names):
         healthy = {
             n: node.allocatable.get(name, 0) for n, node in nodes.items() if name in node.capacity
         }
-        if not healthy:
-            continue
         free = Counter(healthy)
         for pod in holders[name]:
             free[pod.node] -= pod.resources[name]
@@ -76,6 +82,29 @@ class _Offer:
     driver: str
     node: str  # empty if several nodes may reach it
     body: Object
+
+
+@dataclass(frozen=True)
+class _Wishes:
+    """What matters here of a claim that is not allocated."""
+
+    choices: list[tuple[str, Object]]  # each request's name, with itself or an alternative
+    constrained: bool = False
+    too_large: bool = False
+    cost: tuple[int, int] = (0, 0)  # a guess, by which to sort
+
+
+def _wishes(spec: Object | None) -> _Wishes:
+    choices = [
+        (request["name"], choice)
+        for request in list_at(spec, "requests")
+        for choice in request.get("firstAvailable") or [request["exactly"]]
+    ]
+    if len(json.dumps(choices)) > _LARGEST_REQUESTS:
+        return _Wishes([], too_large=True)
+    texts = [text for _, choice in choices for text in expressions(choice)]
+    cost = sum(not is_plain(text) for text in texts), sum(map(len, texts))
+    return _Wishes(choices, bool(at(spec, "constraints")), cost=cost)
 
 
 @dataclass(frozen=True)
@@ -121,17 +150,18 @@ def _short(name: str) -> str:
 
 
 class Matcher:
-    """Add all classes, slices and claims, and then ask for `fits`."""
+    """Add all classes, slices and claims, and then `examine` pods."""
 
-    def __init__(self) -> None:
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
         self._classes: dict[str, list[str]] = {}
         self._extended: dict[str, str] = {}
         self._slices: list[Object] = []
-        self._unallocated: dict[str, Object] = {}
+        self._unallocated: dict[str, _Wishes] = {}
         self._holders: dict[str, list[str]] = defaultdict(list)
         self._consumed: dict[tuple[str, str], Fraction] = defaultdict(Fraction)
         # The pods of a workload ask alike, so a cluster has few different questions.
-        self._selections: dict[tuple[str, ...], _Selection] = {}
+        self._select = functools.lru_cache(maxsize=128)(self._narrowed)
         self._answers: dict[str, RequestFit] = {}
 
     def add_class(self, obj: Object) -> None:
@@ -145,36 +175,92 @@ class Matcher:
         return self._extended.get(resource, "")
 
     def add_slice(self, obj: Object) -> None:
+        """Raises on an odd one, which would otherwise fail every pod's match."""
+        membership(obj)
+        for body in list_at(obj, "spec", "devices"):
+            list(_entries(_Offer("", "", "", body)))
+            for capacity in (body.get("capacity") or {}).values():
+                capped_quantity(capacity["value"])
         self._slices.append({"spec": obj["spec"]})
 
-    def add_claim(self, name: str, obj: Object) -> None:
-        if not at(obj, "status", "allocation"):
-            self._unallocated[name] = at(obj, "spec", "devices") or {}
+    def add_claim(self, name: str, obj: Object, *, awaited: bool) -> None:
+        if awaited and not at(obj, "status", "allocation"):
+            self._unallocated[name] = _wishes(at(obj, "spec", "devices"))
         namespace = name.partition("/")[0]
         pods = [f"{namespace}/{each['name']}" for each in list_at(obj, "status", "reservedFor")]
         for result in allocation_results(obj):
             if not result.get("adminAccess"):
                 self._holders[device_key(result)] += pods or [f"the claim {name}"]
                 for capacity, amount in (result.get("consumedCapacity") or {}).items():
-                    self._consumed[device_key(result), capacity] += parse_quantity(amount)
+                    self._consumed[device_key(result), capacity] += capped_quantity(amount)
 
-    def fits(self, pod: PodFact) -> list[RequestFit]:
-        """Raises CelMissing."""
-        found = []
-        for claim in pod.claims:
-            spec = self._unallocated.get(claim, {})
-            for request in list_at(spec, "requests"):
-                for choice in request.get("firstAvailable") or [request["exactly"]]:
-                    fit = self._fit(choice)
-                    unchecked = fit.unchecked + ["constraints"] * bool(spec.get("constraints"))
-                    found.append(
-                        replace(fit, claim=claim, request=request["name"], unchecked=unchecked)
-                    )
+    def examine(self, pods: list[PodFact], seconds: float) -> None:
+        """Give each pod its `fits`, within `seconds` for each. Raises CelMissing.
+
+        The namespace that has cost least goes next, with its cheapest pod. So if time runs out, it
+        does for those who took it.
+        """
+        queues = defaultdict(list)
+        for pod in sorted(pods, key=self._cost, reverse=True):
+            queues[pod.name.partition("/")[0]].append(pod)
+        turns = [(0.0, namespace, 0) for namespace in sorted(queues)]
+        try:
+            while turns and not self._evaluator.closed:
+                spent, namespace, overruns = heapq.heappop(turns)
+                began = time.monotonic()
+                self._evaluator.allow(seconds)
+                overruns += not self._examine_pod(queues[namespace].pop(), overruns)
+                if queues[namespace]:
+                    heapq.heappush(turns, (spent + time.monotonic() - began, namespace, overruns))
+        finally:
+            self._evaluator.end_child()
+
+    def _cost(self, pod: PodFact) -> tuple[int, int]:
+        costs = (self._unallocated[name].cost for name in pod.claims if name in self._unallocated)
+        return max(costs, default=(0, 0))
+
+    def _examine_pod(self, pod: PodFact, overruns: int) -> bool:
+        """Whether it kept within its time and memory. It ends at the first claim that cannot."""
+        asked = [
+            (name, self._unallocated[name]) for name in pod.claims if name in self._unallocated
+        ]
         for resource, amount in pod.resources.items():
             if name := self.class_of(resource):
-                fit = self._fit({"deviceClassName": name, "count": amount})
-                found.append(replace(fit, request=resource))
-        return found
+                asked.append(
+                    ("", _Wishes([(resource, {"deviceClassName": name, "count": amount})]))
+                )
+        for claim, wishes in asked:
+            why, overran = "", False
+            if overruns >= _MOST_OVERRUNS:
+                why = "other pods of its namespace were too costly, so name this one with --pod"
+            elif wishes.too_large:
+                why = f"its requests have over {_LARGEST_REQUESTS >> 10} KiB"
+            elif len(pod.fits) + len(wishes.choices) > _MOST_CHOICES:
+                why = f"the pod has over {_MOST_CHOICES} requests"
+            else:
+                try:
+                    pod.fits = pod.fits + list(self._fits(claim, wishes))
+                except TooCostly as error:
+                    why, overran = str(error), True
+                except (
+                    ArithmeticError,
+                    AttributeError,
+                    LookupError,
+                    TypeError,
+                    ValueError,
+                ) as error:
+                    why = f"it makes no sense ({type(error).__name__})"
+            if why:
+                request = "" if claim else wishes.choices[0][0]
+                pod.fits = [*pod.fits, RequestFit(claim, request, "", unknown=why)]
+                return not overran
+        return True
+
+    def _fits(self, claim: str, wishes: _Wishes) -> Iterator[RequestFit]:
+        for request, choice in wishes.choices:
+            fit = self._fit(choice)
+            unchecked = fit.unchecked + ["constraints"] * wishes.constrained
+            yield bounded(replace(fit, claim=claim, request=request, unchecked=unchecked))
 
     @functools.cached_property
     def _offers(self) -> list[_Offer]:
@@ -207,7 +293,10 @@ class Matcher:
             return replace(fit, unknown=error.cause)
         fit.in_class, fit.selected = len(of_class.kept), len(chosen.kept)
         fit.error, fit.clauses = chosen.error, list(chosen.clauses)
-        obstacles = {offer.key: _obstacle(offer.body, request) for offer in chosen.kept}
+        obstacles = {}
+        for offer in chosen.kept:
+            self._evaluator.check_time()
+            obstacles[offer.key] = _obstacle(offer.body, request)
         usable = [offer for offer in chosen.kept if not obstacles[offer.key]]
         held = {offer.key for offer in usable if self._is_held(offer, request)}
         free = [offer for offer in usable if offer.key not in held]
@@ -221,14 +310,12 @@ class Matcher:
             fit.unchecked = ["shared counters"]
         return fit
 
-    def _select(self, texts: tuple[str, ...]) -> _Selection:
+    def _narrowed(self, texts: tuple[str, ...]) -> _Selection:
         """What is left after each of these selectors in turn."""
         if not texts:
             return _Selection(self._offers)
-        if texts not in self._selections:
-            before = self._select(texts[:-1])
-            self._selections[texts] = _narrow(before, texts[-1]) if before.kept else before
-        return self._selections[texts]
+        before = self._select(texts[:-1])
+        return _narrow(before, compile_with(self._evaluator, texts[-1])) if before.kept else before
 
     def _is_held(self, offer: _Offer, request: Object) -> bool:
         if request.get("adminAccess") or offer.key not in self._holders:
@@ -238,14 +325,13 @@ class Matcher:
         asked = at(request, "capacity", "requests") or {}
         for name, capacity in (offer.body.get("capacity") or {}).items():
             share = asked.get(name) or at(capacity, "requestPolicy", "default") or capacity["value"]
-            left = parse_quantity(capacity["value"]) - self._consumed[offer.key, name]
-            if parse_quantity(share) > left:
+            left = capped_quantity(capacity["value"]) - self._consumed[offer.key, name]
+            if capped_quantity(share) > left:
                 return True
         return False
 
 
-def _narrow(before: _Selection, expression: str) -> _Selection:
-    selector = compile_selector(expression)
+def _narrow(before: _Selection, selector: CelSelector) -> _Selection:
     groups, error = _apply(selector, before)
     kept = [offer for group in groups for offer in group]
     if kept and not error:
@@ -255,7 +341,8 @@ def _narrow(before: _Selection, expression: str) -> _Selection:
         meeting, fault = _apply(clause, before)
         values = list(_values(clause, before, list_names=bool(fault)))
         clauses.append(Clause(clause.text, sum(map(len, meeting)), fault, values))
-    return _Selection(kept, error, tuple(clauses))
+    clauses.sort(key=lambda clause: bool(clause.met and not clause.error))  # the guilty ones stay
+    return _Selection(kept, error, tuple(clauses[:_MOST_CLAUSES]))
 
 
 def _apply(selector: CelSelector, among: _Selection) -> tuple[list[list[_Offer]], str]:
@@ -287,7 +374,7 @@ def _obstacle(device: Object, request: Object) -> str:
         return f"has the taint {taint['key']}:{taint['effect']}"
     for name, amount in (at(request, "capacity", "requests") or {}).items():
         offered = at(device, "capacity", name, "value") or "0"
-        if parse_quantity(amount) > parse_quantity(offered):
+        if capped_quantity(amount) > capped_quantity(offered):
             return f"has {offered} of {name}, and the request is for {amount}"
     return ""
 

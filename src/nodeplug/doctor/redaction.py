@@ -1,12 +1,16 @@
 """Make foreign text safe to show and to share: no credentials, no control characters."""
 
+import functools
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import msgspec
 
-from nodeplug.doctor.facts import Facts
+from nodeplug.doctor.facts import Fact, Facts
 from nodeplug.model.text import printable
+
+F = TypeVar("F", bound=Fact)
 
 MARK = "[redacted]"
 _LONGEST = 1000
@@ -53,16 +57,23 @@ def clean(text: str) -> str:
 
 def cleaned(facts: Facts) -> Facts:
     """The same facts, with every string in them cleaned."""
-    return msgspec.convert(_clean_all(msgspec.to_builtins(facts), {}), Facts)
+    return _with_strings(facts, functools.cache(clean))
 
 
-def _clean_all(value: Any, done: dict[str, str]) -> Any:
+def bounded(fact: F) -> F:
+    """With no more of each string than `clean` reads. Raises if a field has the wrong type."""
+    return _with_strings(fact, lambda text: text[: 2 * _LONGEST])
+
+
+def _with_strings(fact: F, change: Callable[[str], str]) -> F:
+    return msgspec.convert(_change_all(msgspec.to_builtins(fact), change), type(fact))
+
+
+def _change_all(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
-        if value not in done:
-            done[value] = clean(value)
-        return done[value]
+        return change(value)
     if isinstance(value, dict):
-        return {_clean_all(key, done): _clean_all(item, done) for key, item in value.items()}
+        return {change(key): _change_all(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_clean_all(item, done) for item in value]
+        return [_change_all(item, change) for item in value]
     return value

@@ -98,8 +98,9 @@ def status(facts: Facts, only: StatusFilter) -> ClusterStatus:
     return ClusterStatus(sorted(rows, key=lambda row: (row.node, row.name)), waiting, facts.skipped)
 
 
-def _sees_everyone(facts: Facts) -> bool:
-    return not any(skip.id == "other-namespaces" for skip in facts.skipped)
+def _sees_all(facts: Facts, plural: str) -> bool:
+    confined = any(skip.id == "other-namespaces" for skip in facts.skipped)
+    return not confined and plural not in facts.unreadable
 
 
 def _is_ready(facts: Facts, node: str) -> bool | None:
@@ -113,7 +114,7 @@ def _device_plugin_rows(facts: Facts) -> Iterator[ResourceStatus]:
         for name in pod.resources if not pod.finished else ():
             holders[pod.node, name].append(pod)
     by_class = {each.extended_resource for each in facts.classes or ()}
-    counted = facts.pods is not None and _sees_everyone(facts)
+    counted = facts.pods is not None and _sees_all(facts, "pods")
     for node_name, node in (facts.nodes or {}).items():
         for name, total in node.capacity.items():
             pods = holders[node_name, name]
@@ -169,7 +170,7 @@ def _dra_rows(facts: Facts) -> Iterator[ResourceStatus]:
                 device.state = "unhealthy"
     for key, (node, device) in devices.items():
         rows[node, key.partition("/")[0]].append(device)
-    counted = facts.claims is not None and _sees_everyone(facts)
+    counted = facts.claims is not None and _sees_all(facts, "resourceclaims")
     for (node, driver), own in rows.items():
         shares = Counter(holder for device in own for holder in device.holders)
         yield ResourceStatus(

@@ -15,7 +15,7 @@ from cel_expr_python.ext import ext_bindings, ext_optional, ext_strings
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from nodeplug.kube.objects import Object
-from nodeplug.kube.quantity import parse_quantity
+from nodeplug.kube.quantity import capped_quantity, parse_quantity
 from nodeplug.model.devices import SEMVER
 
 _Overload = tuple[str, Any, list[Any], Callable[..., Any]]  # name, result, parameters, code
@@ -80,7 +80,7 @@ def _variable(driver: str, device: Object) -> Object:
         "driver": driver,
         "allowMultipleAllocations": bool(device.get("allowMultipleAllocations")),
         "attributes": by_domain("attributes", _attribute),
-        "capacity": by_domain("capacity", lambda capacity: _quantity(capacity.get("value"))),
+        "capacity": by_domain("capacity", _capacity),
     }
 
 
@@ -91,6 +91,10 @@ def _attribute(attribute: Object) -> object:
     if "versions" in attribute:
         return [_semver(each) for each in attribute["versions"]]
     return next(iter(attribute.values()), None)
+
+
+def _capacity(capacity: Object) -> Any:
+    return _Opaque(quantity=str(capped_quantity(capacity.get("value"))))
 
 
 def _quantity(text: object) -> Any:

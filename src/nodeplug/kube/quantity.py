@@ -10,6 +10,8 @@ _QUANTITY = re.compile(
     r"([+-]?(?:\d{1,40}(?:\.\d{0,40})?|\.\d{1,40}))(?:[eE]([+-]?\d{1,2})|([KMGTPE]i|[numkMGTPE]?))",
     re.ASCII,
 )
+_OF_ANY_SIZE = re.compile(r"(-?\d++(?:\.\d++)?(?:e-?\d++)?)([KMGTPE]i|[numkMGTPE]?)", re.ASCII)
+_LARGEST = 2**63 - 1
 
 
 def parse_quantity(quantity: object) -> Fraction:
@@ -22,6 +24,17 @@ def parse_quantity(quantity: object) -> Fraction:
     value = Fraction(number) * scale
     rounded = Fraction(math.ceil(abs(value) * 10**9), 10**9)
     return -rounded if value < 0 else rounded
+
+
+def capped_quantity(quantity: object) -> Fraction:
+    """For what an API server has stored, which may have any number of digits. At most 2**63 - 1."""
+    try:
+        value: Fraction | float = parse_quantity(quantity)
+    except ValueError:
+        if not (match := _OF_ANY_SIZE.fullmatch(str(quantity))):
+            raise
+        value = float(match[1]) * (_BINARY.get(match[2]) or 10.0 ** _DECIMAL[match[2]])
+    return Fraction(max(-_LARGEST, min(value, _LARGEST)))
 
 
 def format_quantity(value: Fraction, like: str = "1Ki") -> str:

@@ -6,8 +6,7 @@ A library parses and evaluates. Here the text is only cut at its brackets and op
 import functools
 import re
 from collections.abc import Iterator
-from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from nodeplug.kube.objects import Object
 from nodeplug.model.errors import NodeplugError
@@ -45,6 +44,14 @@ class SelectorError(NodeplugError):
         self.reason = reason
 
 
+class Engine(Protocol):
+    """`kube.cel`, or what stands in for it. Both raise ValueError."""
+
+    def compile_program(self, expression: str) -> Any: ...
+
+    def evaluate(self, program: Any, driver: str, device: Object) -> bool: ...
+
+
 class _Token(NamedTuple):
     text: str
     start: int
@@ -58,14 +65,15 @@ class _Token(NamedTuple):
 class CelSelector:
     """Get one from `compile_selector`."""
 
-    def __init__(self, expression: str, text: str) -> None:
+    def __init__(self, expression: str, text: str, engine: Engine) -> None:
+        self._engine = engine
         self.expression = expression
         self.text = text  # for people: on one line, and for a clause without its `cel.bind`s
         self._tokens = list(_tokens(expression))
         try:
             _check_growth(self._tokens)
-            _cel().compile_program(expression)  # so that an error quotes the author's own text
-            self._program = _cel().compile_program(_with_empty_domains(expression, self._tokens))
+            engine.compile_program(expression)  # so that an error quotes the author's own text
+            self._program = engine.compile_program(_with_empty_domains(expression, self._tokens))
         except ValueError as error:
             raise SelectorError(
                 expression, str(error), "correct it; docs/limits.md has the CEL that nodeplug lacks"
@@ -74,7 +82,7 @@ class CelSelector:
     def matches(self, driver: str, device: Object) -> bool:
         """`device` is an entry of a v1 slice. On a SelectorError the scheduler gives up too."""
         try:
-            return bool(_cel().evaluate(self._program, driver, device))
+            return self._engine.evaluate(self._program, driver, device)
         except ValueError as error:
             raise SelectorError(
                 self.expression,
@@ -85,7 +93,8 @@ class CelSelector:
     @functools.cached_property
     def clauses(self) -> list["CelSelector"]:
         """What `&&` joins at the top, also inside brackets and `cel.bind`. All must hold."""
-        return [CelSelector(*clause) for clause in _clauses(self.expression, self._tokens)]
+        found = _clauses(self.expression, self._tokens)
+        return [CelSelector(*clause, self._engine) for clause in found]
 
     @functools.cached_property
     def reads(self) -> frozenset[str] | None:
@@ -106,12 +115,17 @@ class CelSelector:
 @functools.lru_cache(maxsize=256)
 def compile_selector(expression: str) -> CelSelector:
     """Raises CelMissing or SelectorError."""
+    return compile_with(library(), expression)
+
+
+def compile_with(engine: Engine, expression: str) -> CelSelector:
     if len(expression.encode(errors="replace")) > LONGEST:
         raise SelectorError(expression, f"it is longer than {LONGEST} bytes", "shorten it")
-    return CelSelector(expression, _on_one_line(list(_tokens(expression))))
+    return CelSelector(expression, _on_one_line(list(_tokens(expression))), engine)
 
 
-def _cel() -> ModuleType:
+def library() -> Engine:
+    """Raises CelMissing."""
     try:
         import nodeplug.kube.cel as cel
     except ImportError as error:

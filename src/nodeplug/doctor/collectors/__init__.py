@@ -217,7 +217,7 @@ class _Collection:
             )
         elif loaded:
             self._client = loaded
-            reader = ApiReader(loaded, sources)
+            reader = ApiReader(loaded, sources, self._facts.unreadable)
             cluster = ClusterCollector(reader, self._facts, options.patience)
             # Beside a node's files the API server is one source of many, and may well be down.
             if await cluster.greet(None if required else options.patience):
@@ -228,7 +228,11 @@ class _Collection:
         options = self._options
         try:  # our own deadline comes first
             return ApiClient.load(
-                options.kubeconfig, timeout=2 * options.deadline, home=True, context=options.context
+                options.kubeconfig,
+                timeout=2 * options.deadline,
+                home=True,
+                context=options.context,
+                raw_opaque=True,
             )
         except ConfigError as error:
             return error

@@ -1,21 +1,27 @@
 """What the API server knows about one node, or about all. Large lists are read only if needed."""
 
 import asyncio
+import heapq
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable
 
 from nodeplug.doctor.collectors import objects, proxied
 from nodeplug.doctor.collectors.api import ApiReader, refusal
 from nodeplug.doctor.collectors.host import Unavailable
+from nodeplug.doctor.evaluator import Evaluator
 from nodeplug.doctor.facts import ClaimFact, DeviceClass, EventFact, Facts, NodeFact, PodFact, Slice
 from nodeplug.doctor.matching import Matcher, supplies
 from nodeplug.kube.conversion import GROUP, VERSIONS
 from nodeplug.kube.errors import ApiError
+from nodeplug.kube.objects import Object, at
 from nodeplug.kube.selectors import CelMissing
 from nodeplug.model.errors import ConfigError
 
 _MOST_KUBELETS = 20  # each answers with up to a few megabytes
 _STATUS_SECONDS = 3
 _FEW_PODS = 8  # for more, one list of all events is cheaper than one each
+_MOST_EVENTS = 50  # of one pod
 
 
 class ClusterCollector:
@@ -25,7 +31,8 @@ class ClusterCollector:
         self._api = api
         self._facts = facts
         self._patience = patience
-        self._matcher = Matcher()
+        self._evaluator = Evaluator()
+        self._matcher = Matcher(self._evaluator)
         self._dra = ""  # the API version, if there is one
 
     async def greet(self, seconds: float | None) -> bool:
@@ -132,27 +139,29 @@ class ClusterCollector:
     def _note_supply(self, nodes: dict[str, NodeFact], pods: list[PodFact] | None) -> None:
         offered = {name for node in nodes.values() for name, n in node.capacity.items() if n}
         wanted = {name for pod in self._unscheduled() for name in pod.resources}
+        partial = self._api.partial or "pods" in self._facts.unreadable
         self._facts.offered = sorted(offered)
-        self._facts.supply = supplies(wanted, nodes, None if self._api.partial else pods)
+        self._facts.supply = supplies(wanted, nodes, None if partial else pods)
 
     async def _read_troubles(self, has_all_slices: bool) -> None:
         facts, read = self._facts, self._api.read
         if facts.pods is None:
             return
-        facts.events, _ = await asyncio.gather(
+        matching = has_all_slices and facts.claims is not None and facts.classes is not None
+        facts.events, _, _ = await asyncio.gather(
             read("events", "list events", self._events(facts.pods)),
             proxied.read_plugin_logs(self._api, facts.pods, 2 * self._patience),
+            self._api.sources.read("selectors", self._match(self._unscheduled() * matching)),
         )
-        if has_all_slices and facts.claims is not None and facts.classes is not None:
-            await self._api.sources.read("selectors", asyncio.to_thread(self._match))
 
-    def _match(self) -> None:
-        pods = self._unscheduled()
+    async def _match(self, pods: list[PodFact]) -> None:
+        pods = [pod for pod in pods if pod.name == self._facts.pod] or pods
         try:
-            for pod in [pod for pod in pods if pod.name == self._facts.pod] or pods:
-                pod.fits = self._matcher.fits(pod)
+            await asyncio.to_thread(self._matcher.examine, pods, self._patience)
         except CelMissing as error:
             raise Unavailable(f"Claims were not held against the devices: {error}.") from None
+        finally:
+            self._evaluator.close()
 
     def _unscheduled(self) -> list[PodFact]:
         return [pod for pod in self._facts.pods or () if not (pod.scheduled or pod.finished)]
@@ -221,8 +230,10 @@ class ClusterCollector:
         )
 
     async def _nodes(self) -> dict[str, NodeFact]:
-        found = self._api.each("v1", "nodes")
-        return {obj["metadata"]["name"]: objects.node(obj) async for obj in found}
+        def named(obj: Object) -> tuple[str, NodeFact]:
+            return str(obj["metadata"]["name"]), objects.node(obj)
+
+        return {name: node async for name, node in self._api.each("v1", "nodes", named)}
 
     async def _named_pod(self, name: str) -> list[PodFact]:
         pods = self._api.client.collection("v1", "pods", self._facts.namespace)
@@ -234,62 +245,78 @@ class ClusterCollector:
             return []
 
     async def _pods(self, fields: str | None, *, only_relevant: bool = False) -> list[PodFact]:
-        found = self._api.each("v1", "pods", fields, at_least=self._facts.namespace)
-        pods = (objects.pod(obj, self._facts.time) async for obj in found)
+        def reduce(obj: Object) -> PodFact:
+            return objects.pod(obj, self._facts.time)
+
+        pods = self._api.each("v1", "pods", reduce, fields, at_least=self._facts.namespace)
         return [pod async for pod in pods if not only_relevant or _is_relevant(pod)]
 
     async def _unscheduled_pods(self) -> list[PodFact]:
         return [] if self._facts.pod else await self._pods("spec.nodeName=", only_relevant=True)
 
     async def _events(self, pods: Iterable[PodFact]) -> list[EventFact]:
-        """Those of the pods that wait, oldest first."""
-        waiting = {pod.uid for pod in pods if _is_waiting(pod) or pod.crashes}
+        """The newest of each pod that waits, oldest first."""
+        waiting = {p.uid: p.name.partition("/")[0] for p in pods if _is_waiting(p) or p.crashes}
         queries = {f"involvedObject.uid={uid}": {uid} for uid in waiting}
         if len(waiting) > _FEW_PODS:
-            queries = {"involvedObject.kind=Pod": waiting}
-        timed = []
+            queries = {"involvedObject.kind=Pod": set(waiting)}
+
+        def reduce(obj: Object) -> tuple[str, float, EventFact]:
+            return at(obj, "metadata", "namespace"), *objects.event(obj)
+
+        newest: dict[str, list[tuple[float, int, EventFact]]] = defaultdict(list)
+        order, own = itertools.count(), self._facts.namespace
         for fields, uids in queries.items():
-            async for obj in self._api.each("v1", "events", fields, at_least=self._facts.namespace):
-                if (event := objects.event(obj))[1].pod_uid in uids:
-                    timed.append(event)
-        return [event for _, event in sorted(timed, key=lambda pair: pair[0])]
+            found = self._api.each("v1", "events", reduce, fields, at_least=own)
+            async for namespace, time, event in found:
+                # Anyone can write an event in their own namespace, and give it any pod's UID.
+                if event.pod_uid in uids and namespace == waiting[event.pod_uid]:
+                    kept = newest[event.pod_uid]
+                    heapq.heappush(kept, (time, next(order), event))
+                    if len(kept) > _MOST_EVENTS:
+                        heapq.heappop(kept)
+        return [event for _, _, event in sorted(itertools.chain(*newest.values()))]
 
     async def _classes(self) -> list[DeviceClass] | None:
+        def reduce(obj: Object) -> DeviceClass:
+            fact = objects.device_class(obj)
+            self._matcher.add_class(obj)
+            return fact
+
         if not self._dra:
             return None
-        classes = []
-        async for obj in self._api.each(self._dra, "deviceclasses"):
-            classes.append(objects.device_class(obj))
-            self._matcher.add_class(obj)
-        return classes
+        return [each async for each in self._api.each(self._dra, "deviceclasses", reduce)]
 
     async def _claims(self, *, keep_allocated: bool = False) -> list[ClaimFact] | None:
         if not self._dra:
             return None
         wanted = {name for pod in self._facts.pods or () for name in pod.claims}
-        claims: list[ClaimFact] = []
+        awaited = {name for pod in self._unscheduled() for name in pod.claims}
         matching = self._needs_matching()
         if not (wanted or keep_allocated or matching):
-            return claims
-        async for obj in self._api.each(
-            self._dra, "resourceclaims", at_least=self._facts.namespace
-        ):
-            claim = objects.claim(obj)
-            if claim.name in wanted or (keep_allocated and claim.devices):
-                claims.append(claim)
+            return []
+
+        def reduce(obj: Object) -> ClaimFact:
+            fact = objects.claim(obj)
             if matching:
-                self._matcher.add_claim(claim.name, obj)
-        return claims
+                self._matcher.add_claim(fact.name, obj, awaited=fact.name in awaited)
+            return fact
+
+        found = self._api.each(self._dra, "resourceclaims", reduce, at_least=self._facts.namespace)
+        return [c async for c in found if c.name in wanted or (keep_allocated and c.devices)]
 
     async def _slices(self, fields: str | None) -> list[Slice] | None:
         if not self._dra:
             return None
-        slices, matching = [], self._needs_matching()
-        async for obj in self._api.each(self._dra, "resourceslices", fields):
-            slices.append(objects.resource_slice(obj))
+        matching = self._needs_matching()
+
+        def reduce(obj: Object) -> Slice:
+            fact = objects.resource_slice(obj)
             if matching:
                 self._matcher.add_slice(obj)
-        return slices
+            return fact
+
+        return [each async for each in self._api.each(self._dra, "resourceslices", reduce, fields)]
 
     async def _own_slices(self, on_node: str) -> list[Slice] | None:
         if (found := await self._slices(on_node)) is None:

@@ -18,6 +18,7 @@ from nodeplug.doctor.facts import (
     User,
 )
 from nodeplug.doctor.matching import device_key, expressions
+from nodeplug.doctor.redaction import bounded
 from nodeplug.host import layout
 from nodeplug.kube.objects import (
     CLASS_PREFIX,
@@ -28,10 +29,11 @@ from nodeplug.kube.objects import (
     metadata,
     slice_spec,
 )
-from nodeplug.kube.quantity import parse_quantity
+from nodeplug.kube.quantity import capped_quantity
 from nodeplug.kube.taints import barring
 
 _BRIEF_SECONDS = 60  # a container that has run for longer has left its crash loop
+_MOST_SHOWN = 20
 _DRIVER = re.compile(r"""device\.driver\s*==\s*["']([\w.-]+)["']""")
 _BLOCKING = re.compile(r"devicemanager\.\(\*endpointImpl\)\.(allocate|getPreferredAllocation)\(")
 
@@ -44,7 +46,7 @@ def node(obj: Object) -> NodeFact:
         "Talos": info.get("osImage", "").startswith("Talos"),
         "MicroK8s": at(obj, "metadata", "labels", "microk8s.io/cluster"),
     }
-    return NodeFact(
+    fact = NodeFact(
         info.get("kubeletVersion", ""),
         info.get("containerRuntimeVersion", ""),
         info.get("bootID", ""),
@@ -54,6 +56,7 @@ def node(obj: Object) -> NodeFact:
         not_ready_because="" if is_ready else ready.get("message", ""),
         distribution=next((name for name, found in marks.items() if found), ""),
     )
+    return bounded(fact)
 
 
 def pod(obj: Object, now: float) -> PodFact:
@@ -92,7 +95,7 @@ def pod(obj: Object, now: float) -> PodFact:
             for _, device in devices
             if device.get("health") == "Unhealthy"
         ],
-        problems=[text for each in statuses if (text := _problem(each))],
+        problems=[text for each in statuses if (text := _problem(each))][:_MOST_SHOWN],
         node=spec.get("nodeName", ""),
         plugin=_is_plugin(spec),
         owner=next((each["name"] for each in list_at(meta, "ownerReferences")), ""),
@@ -101,7 +104,7 @@ def pod(obj: Object, now: float) -> PodFact:
         running_since=min(map(_time, filter(None, starts)), default=0),
         restarted=any(each.get("restartCount") for each in statuses),
         grace_ends=_time(meta.get("deletionTimestamp")),
-        finalizers=list_at(meta, "finalizers"),
+        finalizers=list_at(meta, "finalizers")[:_MOST_SHOWN],
     )
     if not (fact.finished or fact.deleting):
         always = spec.get("restartPolicy", "Always") == "Always"
@@ -113,7 +116,7 @@ def pod(obj: Object, now: float) -> PodFact:
     for resource, device in devices:
         if resource in fact.resources:
             fact.device_ids.setdefault(resource, []).append(device.get("resourceID", ""))
-    return fact
+    return bounded(fact)
 
 
 def _done_since(spec: Object, statuses: list[Object]) -> float:
@@ -141,7 +144,7 @@ def _claims(spec: Object, status: Object) -> tuple[list[str], list[str]]:
     }
     extended = at(status, "extendedResourceClaimStatus", "resourceClaimName")
     unmade = [own for own, name in names.items() if not name and own not in generated]
-    return list(filter(None, [*names.values(), extended])), unmade
+    return list(dict.fromkeys(filter(None, [*names.values(), extended]))), unmade
 
 
 def _demand(spec: Object) -> dict[str, int]:
@@ -152,7 +155,8 @@ def _demand(spec: Object) -> dict[str, int]:
         if container.get("restartPolicy") == "Always":
             lasting.update(_limits(container))
         else:
-            peak |= lasting + Counter(_limits(container))
+            for name, amount in _limits(container).items():
+                peak[name] = max(peak[name], lasting[name] + amount)
     for container in list_at(spec, "containers"):
         lasting.update(_limits(container))
     return dict(peak | lasting)
@@ -211,18 +215,19 @@ def _user(spec: Object, container: Object) -> User | None:
 def event(obj: Object) -> tuple[float, EventFact]:
     """With the time at which it last happened."""
     last = obj.get("lastTimestamp") or at(obj, "series", "lastObservedTime") or obj.get("eventTime")
-    return _time(last), EventFact(
+    fact = EventFact(
         at(obj, "involvedObject", "uid") or "",
         obj.get("reason", ""),
         obj.get("message", ""),
         warning=obj.get("type") != "Normal",
     )
+    return _time(last), bounded(fact)
 
 
 def resource_slice(obj: Object) -> Slice:
     spec = slice_spec(obj)
     devices = list_at(spec, "devices")
-    return Slice(
+    fact = Slice(
         metadata(obj)["name"],
         spec["driver"],
         spec["pool"]["name"],
@@ -234,6 +239,7 @@ def resource_slice(obj: Object) -> Slice:
         names=[device["name"] for device in devices],
         tainted=[device["name"] for device in devices if barring(list_at(device, "taints"))],
     )
+    return bounded(fact)
 
 
 def claim(obj: Object) -> ClaimFact:
@@ -244,7 +250,7 @@ def claim(obj: Object) -> ClaimFact:
         for condition in list_at(status, "conditions")
         if condition["status"] == "True"
     }
-    return ClaimFact(
+    fact = ClaimFact(
         name_of(obj),
         requests=[
             [
@@ -264,14 +270,16 @@ def claim(obj: Object) -> ClaimFact:
             if (device_key(result), condition) not in met
         ],
     )
+    return bounded(fact)
 
 
 def device_class(obj: Object) -> DeviceClass:
-    return DeviceClass(
+    fact = DeviceClass(
         metadata(obj)["name"],
         at(obj, "spec", "extendedResourceName") or "",
         _DRIVER.findall(" ".join(expressions(obj.get("spec")))),
     )
+    return bounded(fact)
 
 
 def metrics(text: str) -> MetricsFact:
@@ -300,7 +308,7 @@ def blocked_calls(goroutines: str) -> dict[str, BlockedCall]:
 
 def _extended(resources: Object | None) -> dict[str, int]:
     return {
-        name: int(parse_quantity(amount))
+        name: int(capped_quantity(amount))
         for name, amount in (resources or {}).items()
         if name.startswith(CLASS_PREFIX) or ("/" in name and "kubernetes.io/" not in name)
     }
@@ -320,4 +328,5 @@ def name_of(obj: Object) -> str:
 
 
 def _time(text: str | None) -> float:
-    return datetime.fromisoformat(text).timestamp() if text else 0
+    """Go has a year 0, and Python does not."""
+    return datetime.fromisoformat(text).timestamp() if text and text[:4] != "0000" else 0

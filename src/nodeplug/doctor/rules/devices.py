@@ -136,7 +136,7 @@ def device_withdrawn(facts: Facts) -> Problems:
         for device in claims.get(claim, ())
         if device.rpartition("/")[0] in pools and device not in published
     ]
-    if missing:
+    if missing and not node.lacks_slices(facts):
         yield Symptom(
             "Pods hold devices that their driver no longer publishes",
             missing,

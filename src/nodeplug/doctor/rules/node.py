@@ -52,6 +52,11 @@ def is_registered(facts: Facts, socket: Socket) -> bool | None:
     return socket.connected or None
 
 
+def lacks_slices(facts: Facts) -> bool:
+    """Then no device can be called unpublished."""
+    return "resourceslices" in facts.unreadable
+
+
 def pods_here(facts: Facts) -> list[PodFact]:
     return [pod for pod in facts.pods or () if pod.scheduled]
 

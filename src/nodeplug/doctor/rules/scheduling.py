@@ -1,7 +1,7 @@
 """Pods without a node: class, selector, slices or capacity, holders, and the scheduler itself."""
 
 import difflib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from nodeplug.diagnosis import explain
@@ -13,7 +13,17 @@ from nodeplug.doctor.rules.way import Case
 from nodeplug.kube.objects import CLASS_PREFIX
 from nodeplug.model.text import count, first_few
 
-_MOST_NAMES = 20  # each is compared with everything on offer
+_MOST_NAMES = 20  # for each namespace; each is compared with everything on offer
+
+
+def _first_names(waiting: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
+    """Names, with the pods or claims that ask for them. No namespace crowds out another's."""
+    taken: Counter[str] = Counter()
+    for name, askers in sorted(waiting.items()):
+        namespaces = {asker.partition("/")[0] for asker in askers}
+        if any(taken[each] < _MOST_NAMES for each in namespaces):
+            taken.update(namespaces)
+            yield name, askers
 
 
 def _instead(wanted: str, offered: list[str]) -> str:
@@ -36,7 +46,7 @@ def resource_not_offered(facts: Facts) -> Problems:
             waiting[name].append(pod.name)
     everywhere = facts.offered is not None
     drivers = {each.driver for each in facts.slices or ()}
-    for name, pods in sorted(waiting.items())[:_MOST_NAMES]:
+    for name, pods in _first_names(waiting):
         evidence = [f"Unschedulable: {some(pods)}.", f"On offer instead: {some(offered, 10)}."]
         fix = (
             f"{_instead(name, offered)}Correct the name in the pod, or run the device plugin for "
@@ -70,13 +80,13 @@ def class_not_offered(facts: Facts) -> Problems:
     if facts.classes is None:
         return
     classes = [each.name for each in facts.classes]
-    known = set(classes)
+    known = {*classes, *facts.unreadable.get("deviceclasses", ())}
     waiting = defaultdict(list)
     for claim in facts.claims or ():
         for choices in () if claim.drivers else claim.requests:
             for name in set(choices) - known:  # one missing alternative fails the whole claim
                 waiting[name].append(claim.name)
-    for name, claims in sorted(waiting.items())[:_MOST_NAMES]:
+    for name, claims in _first_names(waiting):
         unallocated = set(claims)
         pods = [pod.name for pod in facts.pods or () if not unallocated.isdisjoint(pod.claims)]
         yield Symptom(
@@ -95,6 +105,7 @@ def class_not_offered(facts: Facts) -> Problems:
 @pod_rule("error", "A pod's claim does not exist, or was never made from its template.")
 def claim_missing(case: Case) -> Symptom | None:
     pod, found = case.pod, {claim.name for claim in case.claims}
+    found.update(case.facts.unreadable.get("resourceclaims", ()))
     if pod.phase != "Pending" or pod.deleting:
         return None
     if pod.unmade_claims:
@@ -132,6 +143,8 @@ def _unmet(case: Case, fails: Callable[[RequestFit], bool]) -> RequestFit | None
 
 
 def _asker(fit: RequestFit) -> str:
+    if not fit.request:
+        return f"The claim {fit.claim}"
     return f"Request {fit.request} of the claim {fit.claim}" if fit.claim else fit.request
 
 

@@ -46,7 +46,7 @@ def slices_of_dead_driver(facts: Facts) -> Problems:
 
 @rule("warning", "A registered DRA driver publishes no ResourceSlice.")
 def driver_without_slices(facts: Facts) -> Problems:
-    if facts.slices is None:
+    if facts.slices is None or node.lacks_slices(facts):
         return
     publishing = {each.driver for each in facts.slices}
     idle = [
@@ -73,7 +73,7 @@ def driver_without_slices(facts: Facts) -> Problems:
 def pool_incomplete(facts: Facts) -> Problems:
     local = (each for each in facts.slices or () if each.local)
     for pool in current_pools(local, Slice.membership):
-        if not pool.complete:
+        if not (pool.complete or node.lacks_slices(facts)):
             declared = count(max(pool.declared - {len(pool.slices)}), "slice")
             yield Symptom(
                 f"The pool {pool.name} of {pool.driver} is incomplete",
