@@ -146,7 +146,7 @@ def waiting_pod(rng, name, claim, template):
     """No scheduler is asked, since Kubernetes' own does not outlive all these selectors."""
     limits = rng.choice(
         [
-            {"example.com/a": rng.choice(QUANTITIES)},
+            {"example.com/a": rng.choice(["1e300", "9e15"])},
             {f"example.com/a{number}": "1" for number in range(1000)},
         ]
     )
