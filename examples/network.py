@@ -1,6 +1,7 @@
 """Gives a pod one of the node's network links, with the address that its claim asks for.
 
-    nodeplug serve examples/network.py --api dra --option links=eth1,eth2
+    nodeplug serve examples/network.py --api dra --option links=eth1,eth2 \\
+        --option subnet=10.9.0.0/24
 
 It needs pyroute2, root, and NRI in the container runtime. It touches only the links that it is
 given, and the node loses the use of each while a pod has it.
@@ -38,7 +39,9 @@ class Links(nodeplug.NetworkDriver):
     Config = Addressing
     interval = 10  # links make no file events
 
-    def __init__(self, links: str) -> None:
+    def __init__(self, links: str, subnet: str | None = None) -> None:
+        """Without a subnet, no claim gets an address."""
+        self.subnet = ipaddress.ip_network(subnet) if subnet else None
         self.links = {name.strip() for name in links.split(",") if name.strip()}
 
     def discover(self) -> Iterator[nodeplug.Device | nodeplug.Resource]:
@@ -67,6 +70,8 @@ class Links(nodeplug.NetworkDriver):
         """Whatever is slow or may be refused belongs here, not in `attach`."""
         if allocation.config and len(allocation.devices) > 1:
             raise nodeplug.PrepareError("one address, several links", "make a request for each")
+        if allocation.config:
+            self.check_address(allocation.config.address)
         status = {
             device.id: {
                 "networkData": {
@@ -78,6 +83,16 @@ class Links(nodeplug.NetworkDriver):
             for device in allocation.devices
         }
         return nodeplug.Edits(status=status)
+
+    def check_address(self, wanted: str) -> None:
+        """A tenant chose it, and could otherwise pose as any host of the network."""
+        address, subnet = ipaddress.ip_interface(wanted).ip, self.subnet
+        if not subnet:
+            raise nodeplug.PrepareError(
+                "no addresses are on offer", "ask the operator for a subnet"
+            )
+        if address not in subnet or address in (subnet[0], subnet[-1]):
+            raise nodeplug.PrepareError(f"{address} is not on offer", f"choose a host in {subnet}")
 
     def attach(self, allocation: nodeplug.Allocation, sandbox: nodeplug.Sandbox) -> None:
         keep_alive(sandbox.network_namespace, handle(allocation, sandbox))

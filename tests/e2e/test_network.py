@@ -57,7 +57,8 @@ def cables(cluster):
 
 def serve(cluster, *arguments, links="net0,net1,net2"):
     cluster.device_class(CLASS, NAME)
-    return Served(cluster, EXAMPLE, f"--option=links={links}", *arguments).wait_ready()
+    options = (f"--option=links={links}", "--option=subnet=10.9.0.0/16")
+    return Served(cluster, EXAMPLE, *options, *arguments).wait_ready()
 
 
 def claim_link(cluster, name, link, address):
@@ -112,7 +113,8 @@ def test_pods_ping_each_other_and_keep_their_links_until_they_end(cluster, cable
 def test_the_chart_installs_it_and_a_link_outlasts_the_drivers_pod(cluster, cables, release):
     values = yaml.safe_load(documented("# values.yaml"))
     values["image"] = dict(zip(("repository", "tag"), EXAMPLES_IMAGE.split(":"), strict=True))
-    values["driver"] |= {"target": "/examples/network.py", "options": {"links": "net0,peer0"}}
+    values["driver"]["target"] = "/examples/network.py"
+    values["driver"]["options"]["links"] = "net0,peer0"
     release.apply(values)
     release.wait_ready()
     two_pods_ping_each_other(cluster)

@@ -31,13 +31,19 @@ def cable():
 
 
 @pytest.fixture
-def plugin(cable, kubelet):
+def subnet():
+    return "10.9.0.0/24"
+
+
+@pytest.fixture
+def plugin(cable, kubelet, subnet):
     kubelet.nri.request_timeout = 60  # for a busy machine
-    return kubelet.serve(load_driver(EXAMPLE, ["links=net0, net1,absent"]), api="dra")
+    options = ["links=net0, net1,absent", *([f"subnet={subnet}"] if subnet else [])]
+    return kubelet.serve(load_driver(EXAMPLE, options), api="dra")
 
 
-def run(kubelet, address):
-    claim = kubelet.create_claim(NAME, devices=["net0"], config={"address": address})
+def run(kubelet, address, link="net0"):
+    claim = kubelet.create_claim(NAME, devices=[link], config={"address": address})
     return kubelet.run_pod(claims=[claim])
 
 
@@ -49,7 +55,9 @@ def addresses(namespace="/proc/self/ns/net"):
     return None
 
 
-@pytest.mark.parametrize("address", ["10.9.0.1/24", "fd00::1/64"])
+@pytest.mark.parametrize(
+    ("address", "subnet"), [("10.9.0.1/24", "10.9.0.0/24"), ("fd00::1/64", "fd00::/64")]
+)
 def test_a_pod_has_the_link_and_its_claim_says_so(kubelet, plugin, address):
     pod = run(kubelet, address)
     assert address.partition("/")[0] in addresses(pod.network_namespace)
@@ -86,6 +94,22 @@ def test_a_bad_address_is_refused_before_the_link_moves(kubelet, plugin):
     with pytest.raises(PodError, match=r"10\.9\.0\.300"):
         run(kubelet, "10.9.0.300/24")
     assert addresses() == []
+
+
+@pytest.mark.parametrize("address", ["10.8.0.1/24", "10.9.0.255/24", "10.9.0.0/8", "fd00::1/64"])
+def test_an_address_outside_the_subnet_is_refused(kubelet, plugin, address):
+    with pytest.raises(PodError, match=r"choose a host in 10\.9\.0\.0/24"):
+        run(kubelet, address)
+    assert addresses() == []
+
+
+@pytest.mark.parametrize("subnet", [None])
+def test_without_a_subnet_a_claim_gets_only_the_link(kubelet, plugin):
+    with pytest.raises(PodError, match="no addresses are on offer"):
+        run(kubelet, "10.9.0.1/24", "net1")
+    pod = kubelet.run_pod(claims=[kubelet.create_claim(NAME, devices=["net0"])])
+    assert addresses(pod.network_namespace) is not None
+    kubelet.delete_pod(pod)
 
 
 def test_a_scan_is_not_upset_by_other_links_that_come_and_go():
