@@ -64,7 +64,8 @@ class Accelerator(nodeplug.Driver):
 
     def start(self) -> None:
         self.hardware = Hardware(self.plugin.state_directory, self.wipe_seconds)
-        self._reconcile()
+        if not self.plugin.dry_run:  # `scan` and `try` may run beside the real instance
+            self._reconcile()
         self._stopping = threading.Event()
         self._monitor = threading.Thread(target=self._watch_health, daemon=True)
         self._monitor.start()

@@ -119,8 +119,8 @@ def test_a_daemon_ends_with_its_instance_as_in_a_container(tmp_path):
 def test_without_namespaces_it_says_how_to_go_on(monkeypatch):
     run_worker = supervisor._run_worker
 
-    def forbid(options, isolate, progress):
-        return NoNamespace("not permitted") if isolate else run_worker(options, isolate, progress)
+    def forbid(options, isolate, *rest):
+        return NoNamespace("not permitted") if isolate else run_worker(options, isolate, *rest)
 
     monkeypatch.setattr(supervisor, "_run_worker", forbid)
     with pytest.raises(ConfigError, match=r"not permitted.*sudo.*\{plugin_directory\}"):

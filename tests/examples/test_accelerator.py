@@ -37,6 +37,14 @@ def published(kubelet):
     return sum(len(each["spec"].get("devices", ())) for each in kubelet.slices(NAME))
 
 
+def test_a_dry_run_destroys_no_partition(kubelet):
+    served = serve(kubelet)
+    served.driver.hardware.create("card-0")
+    served.stop()
+    served = kubelet.serve(load_driver(str(EXAMPLE)), api="dra", dry_run=True)
+    assert served.driver.hardware.partitions() == {"card-0"}
+
+
 def test_it_is_under_200_lines():
     assert len(EXAMPLE.read_text().splitlines()) < 200
 

@@ -13,6 +13,7 @@ class WorkOrder:
     options: CheckOptions
     scratch: Path
     isolate: bool
+    real_roots: tuple[Path, ...]  # of this machine's kubelet, which the namespace covers
 
 
 @dataclass(frozen=True)

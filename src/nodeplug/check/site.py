@@ -54,7 +54,7 @@ class Site:
     def plugin_directory(self) -> Path:
         return self.root / layout.DEVICE_PLUGINS
 
-    def isolate(self, hardware: Hardware) -> None:
+    def isolate(self, hardware: Hardware, real_roots: Sequence[Path]) -> None:
         """Move this process to a namespace where the directories are at their usual paths."""
         # A plugin may hand out CDI devices that something else on the host has defined.
         for directory in layout.CDI_DIRECTORIES:
@@ -68,6 +68,7 @@ class Site:
         mounts = {
             layout.NRI_SOCKET.parent: self._nri_directory,
             layout.KUBELET_ROOT: self.root,
+            **dict.fromkeys(real_roots, self.root),  # a program may be told of a moved one
             **dict(zip(layout.CDI_DIRECTORIES, self.cdi_directories, strict=True)),
             layout.SERVICE_ACCOUNT: self.service_account,
         }

@@ -7,8 +7,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nodeplug.check.baseline import Baseline, read_baseline
 from nodeplug.check.deployed.workload import read_workload
@@ -30,6 +31,9 @@ from nodeplug.host.process import Child
 from nodeplug.kube import releases
 from nodeplug.kube.manifests import read_manifest
 from nodeplug.model.errors import ConfigError, NodeplugError
+
+if TYPE_CHECKING:
+    from nodeplug.doctor.local_kubelet import LocalKubelet
 
 _CLEAN_UP_SECONDS = 5
 _MAX_TEMPORARY_BYTES = 12  # leaves a plugin about as much of a socket path as a real node does
@@ -57,6 +61,7 @@ def run(
     container: str | None = None,
     baseline: str | os.PathLike[str] | None = None,
     log: str | os.PathLike[str] | None = None,
+    force: bool = False,
 ) -> Report:
     """Start `command` against an embedded kubelet, check it, and end it.
 
@@ -68,7 +73,7 @@ def run(
     options = deploy(replace(options, logged=log is not None), manifest, container)
     known = Baseline() if baseline is None else read_baseline(baseline)
     with log_to(None if log is None else Path(log)) as write:
-        return known.judge(supervise(options, isolate, write))
+        return known.judge(supervise(options, isolate, write, force=force))
 
 
 def plan(
@@ -149,7 +154,11 @@ def _several(given: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -
     return tuple(str(os.fspath(each)) for each in several)
 
 
-def supervise(options: CheckOptions, isolate: str, progress: Callable[[Progress], None]) -> Report:
+def supervise(
+    options: CheckOptions, isolate: str, progress: Callable[[Progress], None], *, force: bool
+) -> Report:
+    from nodeplug.doctor.local_kubelet import find_kubelet  # as in `plan`
+
     if isolate not in ISOLATION_MODES:
         raise UsageError(f"isolate is {isolate!r}", f"choose from {', '.join(ISOLATION_MODES)}")
     # Commands that are meant for a fake /dev must never reach the real one.
@@ -160,9 +169,12 @@ def supervise(options: CheckOptions, isolate: str, progress: Callable[[Progress]
     portable = names_directories(options.command) and not needy
     if isolate == "none" and not portable:
         _refuse_on_a_node()
-    outcome = _run_worker(options, isolate != "none", progress)
+    node = find_kubelet()
+    if not (force or (options.hardware.dev and options.hardware.sys)):
+        _refuse_its_hardware(node)
+    outcome = _run_worker(options, isolate != "none", progress, node.roots)
     if isinstance(outcome, NoNamespace) and isolate == "auto" and portable:
-        outcome = _run_worker(options, False, progress)
+        outcome = _run_worker(options, False, progress, ())
     if isinstance(outcome, NoNamespace) and needy:
         raise ConfigError(
             f"cannot make a private mount namespace ({outcome.reason}), which {needy}",
@@ -186,8 +198,23 @@ def _refuse_on_a_node() -> None:
         )
 
 
+def _refuse_its_hardware(node: "LocalKubelet") -> None:
+    """Which devices an unknown program touches is unknown too, so any kubelet counts."""
+    holders = (holder for _, holder in chain(node.held_resources(), node.held_drivers()))
+    if sign := node.sign or next(holders, ""):
+        raise ConfigError(
+            f"this machine has a kubelet ({sign}), and the checks would prepare and reset devices "
+            "that its pods may be using",
+            "run them on another machine, fake the hardware with both --dev and --sys, or pass "
+            "--force if no pod uses the program's devices",
+        )
+
+
 def _run_worker(
-    options: CheckOptions, isolate: bool, progress: Callable[[Progress], None]
+    options: CheckOptions,
+    isolate: bool,
+    progress: Callable[[Progress], None],
+    real_roots: tuple[Path, ...],
 ) -> Report | NoNamespace:
     short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMPORARY_BYTES
     scratch = Path(tempfile.mkdtemp(prefix="np", dir=None if short else "/tmp"))
@@ -201,7 +228,7 @@ def _run_worker(
     )
     assert worker.stdin and worker.stdout
     try:
-        worker.stdin.write(pickle.dumps(WorkOrder(options, scratch, isolate)))
+        worker.stdin.write(pickle.dumps(WorkOrder(options, scratch, isolate, real_roots)))
         worker.stdin.flush()
         while isinstance(message := pickle.load(worker.stdout), Progress):
             progress(message)

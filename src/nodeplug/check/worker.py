@@ -36,7 +36,7 @@ def _work(job: WorkOrder) -> Outcome:
     site = Site(job.scratch)
     if job.isolate:
         try:
-            site.isolate(job.options.hardware)
+            site.isolate(job.options.hardware, job.real_roots)
         except OSError as error:
             return NoNamespace(error.strerror or str(error))
     try:

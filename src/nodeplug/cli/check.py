@@ -97,6 +97,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     show_default=True,
     help="Whether to use a private mount namespace.",
 )
+@click.option("--force", is_flag=True, help="Use the real hardware even beside a kubelet.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--junit", metavar="FILE", type=_FILE, help="Also write the report as JUnit XML.")
 @click.option("--summary", metavar="FILE", type=_FILE, help="Also append the report as Markdown.")
@@ -125,6 +126,7 @@ def command(
     break_: str | None,
     heal: str | None,
     isolate: str,
+    force: bool,
     as_json: bool,
     junit: Path | None,
     summary: Path | None,
@@ -138,7 +140,8 @@ def command(
     The program runs unmodified against an embedded kubelet, in a mount namespace where
     /var/lib/kubelet and the CDI directories are private. In COMMAND, {root}, {plugin_directory},
     {cdi_directory}, {kubeconfig}, {node_name} and {pod_uid} are filled in. The checks use the
-    machine's real hardware, unless --dev and --sys replace it.
+    machine's real hardware, and so refuse to run beside a kubelet, unless --dev and --sys
+    replace it.
 
     \b
     Examples:
@@ -181,7 +184,7 @@ def command(
                 terminal.print((f"Kubernetes {plan.kubernetes}", "bold"))
                 write_log(Written(f"--- nodeplug: Kubernetes {plan.kubernetes}\n".encode()))
             each = replace(plan, logged=bool(log))
-            reports.append(_run(each, isolate, terminal, write_log))
+            reports.append(_run(each, isolate, force, terminal, write_log))
         if baseline and update_baseline:
             known = _update(baseline, known, reports, strict, terminal)
         reports = [known.judge(report) for report in reports]
@@ -237,7 +240,11 @@ def _list(only: tuple[str, ...], skip: tuple[str, ...], as_json: bool) -> None:
 
 
 def _run(
-    options: CheckOptions, isolate: str, terminal: Terminal, write_log: Callable[[Progress], None]
+    options: CheckOptions,
+    isolate: str,
+    force: bool,
+    terminal: Terminal,
+    write_log: Callable[[Progress], None],
 ) -> Report:
     def show(progress: Progress) -> None:
         write_log(progress)
@@ -250,7 +257,7 @@ def _run(
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with terminal.spinner("Starting") as retitle:
-            return supervisor.supervise(options, isolate, show)
+            return supervisor.supervise(options, isolate, show, force=force)
     finally:
         signal.signal(signal.SIGTERM, previous)
 

@@ -1,5 +1,6 @@
 """`nodeplug kubelet`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,10 @@ import click
 
 from nodeplug.cli.common.signals import run_until_signal
 from nodeplug.cli.common.version_option import gates_option, kubernetes_option
+from nodeplug.host import layout
+from nodeplug.model.errors import ConfigError
+
+_ONLY_IN_A_REAL_ROOT = ("cpu_manager_state", "memory_manager_state", "pods")
 
 
 @click.command("kubelet")
@@ -54,4 +59,20 @@ def command(as_json: bool, **options: Any) -> None:
     from nodeplug.cli.console.commands import run_console
     from nodeplug.kubelet import Kubelet
 
+    if options["root"]:
+        _refuse_a_real_root(options["root"])
     run_until_signal(run_console(Kubelet(**options), as_json=as_json))
+
+
+def _refuse_a_real_root(root: Path) -> None:
+    """Also a stopped kubelet's, whose pods run on: their checkpoints would be overwritten."""
+    from nodeplug.kubelet.checkpoints import is_foreign
+
+    found = [path for name in _ONLY_IN_A_REAL_ROOT if os.path.exists(path := root / name)]
+    if is_foreign(checkpoint := root / layout.DEVICE_PLUGINS / layout.DEVICE_CHECKPOINT):
+        found.append(checkpoint)
+    if found:
+        raise ConfigError(
+            f"{found[0]} belongs to a real kubelet",
+            "give the embedded kubelet a directory of its own",
+        )

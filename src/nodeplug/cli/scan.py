@@ -5,16 +5,19 @@ import dataclasses
 import logging
 import sys
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
 from nodeplug.agent import Agent
 from nodeplug.agent.discovery.explain import Explanation
+from nodeplug.cli.common.node_flags import DIRECTORY, kubelet_root_option, plugin_directory_option
 from nodeplug.cli.common.serve_flags import ignoring_serves_flags, node_name_option
 from nodeplug.cli.common.signals import run_until_signal
-from nodeplug.cli.common.target import load_target, target_options
+from nodeplug.cli.common.target import Target, load_target, target_options
 from nodeplug.cli.output import Json, Terminal, given_json, grid, line, lines, print_json, warn
+from nodeplug.host import layout
 from nodeplug.model.devices import Device, DeviceNode, Mount, Version
 from nodeplug.model.text import count, first_few
 from nodeplug.plugin.runner import check_snapshot, scan_once
@@ -37,9 +40,25 @@ class _Explained:
 @click.command("scan")
 @target_options
 @node_name_option
+@kubelet_root_option
+@plugin_directory_option
+@click.option(
+    "--cdi-directory",
+    type=DIRECTORY,
+    default=layout.CDI_DIRECTORY,
+    show_default=True,
+    help="The driver gets a copy of it.",
+)
 @click.option("--suggest", is_flag=True, help="Print a configuration for what is plugged in.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-def command(suggest: bool, as_json: bool, **flags: Any) -> None:
+def command(
+    suggest: bool,
+    as_json: bool,
+    kubelet_root: Path | None,
+    plugin_directory: Path | None,
+    cdi_directory: Path,
+    **flags: Any,
+) -> None:
     """Show the devices that would be offered, and why each selector matched or missed.
 
     It needs no kubelet and changes nothing. TARGET is a driver, as for serve; without it the
@@ -57,7 +76,14 @@ def command(suggest: bool, as_json: bool, **flags: Any) -> None:
     logging.getLogger("nodeplug.agent").addHandler(logging.NullHandler())  # the report says it all
     with contextlib.redirect_stdout(sys.stderr):  # what a driver prints must not spoil the JSON
         target = load_target(**flags)
-        settings = configure(target.driver, api=target.api, host_root=target.host_root)
+        settings = configure(
+            target.driver,
+            api=target.api,
+            host_root=target.host_root,
+            node_name=flags["node_name"],
+            cdi_directory=cdi_directory,
+            **_holders_places(target, kubelet_root, plugin_directory),
+        )
         snapshot = run_until_signal(scan_once(target.driver, settings))
     if snapshot is None:
         raise click.Abort
@@ -82,6 +108,20 @@ def command(suggest: bool, as_json: bool, **flags: Any) -> None:
         terminal.print("The driver found no devices.")
     for offer in offers:
         _show(offer, explained.get(offer.name, _Explained()), terminal)
+
+
+def _holders_places(target: Target, root: Path | None, directory: Path | None) -> dict[str, Any]:
+    from nodeplug.doctor.local_kubelet import find_kubelet
+
+    directory = directory or Path(target.defaults.get("plugin_directory", layout.PLUGIN_DIRECTORY))
+    node = find_kubelet(root, directory)
+    # An author's driver may destroy what seems free. A device plugin's pod need not mount a root.
+    if not isinstance(target.driver, Agent) and (target.api == "dra" or not root):
+        node.require_root()
+    return {
+        "kubelet_root": (*node.roots, root or layout.KUBELET_ROOT)[0],
+        "plugin_directory": (*node.plugin_directories, directory)[0],
+    }
 
 
 def _suggest(as_json: bool, **flags: Any) -> None:

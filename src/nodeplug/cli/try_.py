@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from nodeplug.cli.common.node_flags import kubelet_root_option, plugin_directory_option
 from nodeplug.cli.common.serve_flags import ignoring_serves_flags, node_name_option
 from nodeplug.cli.common.signals import run_until_signal
 from nodeplug.cli.common.target import load_target, metadata_option, target_options
@@ -83,6 +84,9 @@ def _json_object(context: object, option: object, value: str | None) -> Mapping[
 @metadata_option
 @kubernetes_option
 @gates_option
+@kubelet_root_option
+@plugin_directory_option
+@click.option("--force", is_flag=True, help="Run the hooks even if pods here use the devices.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 def command(
     wanted: dict[str, int],
@@ -91,15 +95,18 @@ def command(
     device_metadata: bool,
     kubernetes: str,
     gates: dict[str, bool],
+    kubelet_root: Path | None,
+    plugin_directory: Path | None,
+    force: bool,
     as_json: bool,
     **flags: Any,
 ) -> None:
     """Admit a pod without a cluster, and show what its container gets.
 
     The driver, or without TARGET the agent, runs against an embedded kubelet in a private
-    directory. No container is started, but the driver's hooks do run, and time stands still at a
-    debugger's prompt. With no arguments it offers this machine's usual devices. The other flags of
-    serve are accepted and ignored.
+    directory. No container is started, but the driver's hooks do run, so it refuses where real pods
+    use that driver's devices. Time stands still at a debugger's prompt. With no arguments it offers
+    this machine's usual devices. The other flags of serve are accepted and ignored.
 
     \b
     Examples:
@@ -107,6 +114,7 @@ def command(
       nodeplug try foo.py --api dra --resource foo=2
       nodeplug try foo.py --api dra --manifest pod.yaml
     """
+    from nodeplug.doctor.local_kubelet import find_kubelet
     from nodeplug.harness.trial import run_trial
 
     if manifests and (wanted or claim_config is not None):
@@ -117,6 +125,7 @@ def command(
     handler.addFilter(lambda record: record.name != "nodeplug.plugin.collisions")  # said below
     with contextlib.redirect_stdout(sys.stderr):  # what a driver prints must not spoil the JSON
         target = load_target(**flags, usual=True)
+        harmless = force or flags["target"] is None  # the agent changes no hardware
         trial = run_until_signal(
             run_trial(
                 target.driver,
@@ -128,6 +137,7 @@ def command(
                 gates=gates,
                 device_metadata=device_metadata,
                 manifests=manifests,
+                beside=None if harmless else find_kubelet(kubelet_root, plugin_directory),
             )
         )
     if trial is None:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from nodeplug.diagnosis import explain
+from nodeplug.doctor.local_kubelet import LocalKubelet
 from nodeplug.harness.debugging import DebuggerClock
 from nodeplug.harness.harness import Harness
+from nodeplug.harness.in_use import refuse_if_in_use
 from nodeplug.harness.served import ServedDriver
 from nodeplug.harness.slips import refuse_slips
 from nodeplug.host import files
@@ -55,9 +57,12 @@ async def run_trial(
     gates: Mapping[str, bool] | None = None,
     device_metadata: bool = False,
     manifests: Sequence[Path] = (),
+    beside: LocalKubelet | None = None,
 ) -> Trial:
     """By default one pod asks for one device of each resource that has one free."""
     refuse_slips(driver)
+    if beside:
+        refuse_if_in_use(driver, beside)
     async with Harness(
         kubernetes=kubernetes,
         host_root=host_root,
@@ -71,6 +76,8 @@ async def run_trial(
         )
         await _wait_ready(kubelet, plugin)
         offers = plugin.snapshot.resources
+        if beside:  # only now are resources of other domains known
+            refuse_if_in_use(driver, beside, offers)
         trial = Trial(str(kubelet.version), list(offers.values()))
         if manifests:
             if device_metadata and all(offer.api != "dra" for offer in offers.values()):

@@ -25,6 +25,14 @@ def load_devices(path: Path) -> DeviceData:
     return DeviceData()
 
 
+def is_foreign(path: Path) -> bool:
+    """Whether a real kubelet wrote this device checkpoint, going by its checksum."""
+    with contextlib.suppress(OSError, ValueError, RecursionError, msgspec.ValidationError):
+        file = checkpoints.decode_devices(path.read_bytes())
+        return file.checksum != _checksum(file.data)
+    return False
+
+
 def save_claims(path: Path, claims: list[HeldClaim]) -> None:
     _write(path, checkpoints.encode_claims(claims))
 

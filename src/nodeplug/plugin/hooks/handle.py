@@ -1,7 +1,6 @@
 """`Driver.plugin`: what a driver may know of the instance that runs it."""
 
 import functools
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, overload
@@ -18,7 +17,6 @@ class PluginHandle:
     """The running instance of a driver. Safe from any thread, from `start` on.
 
     node_name, kubeconfig: as given to `serve`, or None.
-    cdi_directory: where the container runtime looks for CDI specs.
     dry_run: true under `scan` and `try`, which may run beside the real instance: destroy nothing.
     """
 
@@ -35,7 +33,7 @@ class PluginHandle:
     ) -> None:
         self.dry_run = dry_run
         self.node_name = node_name
-        self.cdi_directory = cdi_directory
+        self._cdi = cdi_directory
         self.kubeconfig = kubeconfig
         self._state = state_directory
         self._ledger = ledger
@@ -45,15 +43,19 @@ class PluginHandle:
     def state_directory(self) -> Path:
         """The driver's own directory on the node. It outlasts restarts and reboots.
 
-        It is made on first use. `scan` makes none, and lends a temporary one if there is none.
+        It is made on first use. Under `scan` it is a temporary copy.
         """
         directory, flag = self._state
-        if self._ledger.serving:
-            ensure_writable(directory.parent, flag, mode=0o700)
-            ensure_writable(directory, flag, mode=0o700)
-        elif not os.access(directory, os.R_OK):
-            return self._temporary()
+        if not self._ledger.serving:
+            return self._copy_of(directory, flag)
+        ensure_writable(directory.parent, flag, mode=0o700)
+        ensure_writable(directory, flag, mode=0o700)
         return directory
+
+    @functools.cached_property
+    def cdi_directory(self) -> Path:
+        """Where the container runtime looks for CDI specs. Under `scan` it is a temporary copy."""
+        return self._cdi if self._ledger.serving else self._copy_of(self._cdi, "--cdi-directory")
 
     def allocations(self) -> list[Allocation]:
         """What pods hold now, under both APIs. It errs towards "still held".
@@ -73,14 +75,10 @@ class PluginHandle:
         """
         self._updates.add(allocation, statuses)
 
-    def _temporary(self) -> Path:
-        import shutil
-        import tempfile
-        import weakref
+    def _copy_of(self, directory: Path, flag: str) -> Path:
+        from nodeplug.plugin.hooks.lending import lend  # a node has no use for it
 
-        directory = tempfile.mkdtemp(prefix="nodeplug-")
-        weakref.finalize(self, shutil.rmtree, directory, ignore_errors=True)
-        return Path(directory)
+        return lend(directory, flag, self)
 
 
 class HandleAttribute:
