@@ -1,7 +1,10 @@
 """The scheduler carries opaque parameters as they were sent."""
 
 import pytest
+from msgspec import Raw
 
+import nodeplug
+from nodeplug.harness import Harness
 from nodeplug.kubelet import Kubelet
 from nodeplug.kubelet.scheduler import Scheduler
 from tests.apiserver.http import Http
@@ -28,3 +31,21 @@ async def test_an_allocation_has_the_bytes_of_the_claim(sent):
         await scheduler.release(claim, "1")
         await kubelet.delete_claim(claim)
         assert await kubelet.api.list("ResourceClaim") == []
+
+
+class Plain(nodeplug.Driver):
+    name = "example.ai"
+
+    def discover(self):
+        yield nodeplug.Device("a", resource="thing", env={"GOT": "a"})
+
+
+async def test_a_deep_claim_reaches_the_driver_and_can_be_deleted():
+    async with Harness() as node:
+        await node.serve(Plain(), api="dra")
+        claim = await node.create_claim(Plain.name, config={"a": Raw(nested(5000))})
+        with pytest.raises(nodeplug.NodeplugError, match=r"NodePrepareResources|prepare"):
+            await node.run_pod(claims=[claim])
+        assert [r.code for r in node.api.requests if r.name == claim.name] == [200]
+        await node.delete_claim(claim)
+        assert await node.api.list("ResourceClaim") == []

@@ -60,7 +60,9 @@ def as_python(item: _T) -> _T:
             value.raw = raw
         return value
 
-    return cast(_T, _mapped(item, load))
+    data = msgspec.json.encode(item)
+    walk = opaque.IN_CLAIMS.search(data)  # which takes four times as long
+    return cast(_T, _mapped(item, load) if walk else msgspec.json.decode(data))
 
 
 def is_object(raw: Raw) -> bool:

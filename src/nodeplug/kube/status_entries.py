@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from nodeplug.kube import opaque
 from nodeplug.kube.objects import Object
 from nodeplug.model.errors import DriverError
 
@@ -40,13 +41,15 @@ def checked_status(source: str, device_id: str, status: Mapping[str, Any]) -> Ob
     try:
         plain = msgspec.json.decode(msgspec.json.encode(dict(status)), type=Object)
         known = msgspec.convert(plain, _Status)
-        if len(msgspec.json.encode(known.data)) > _MAX_DATA_BYTES or len(known.conditions) > 8:
+        data = msgspec.Raw(msgspec.json.encode(known.data))
+        if len(data) > _MAX_DATA_BYTES or len(known.conditions) > 8:
             raise ValueError("it is too large")
+        opaque.load(data)  # or the claim's record would not give it back
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
         raise DriverError(
             f"{source} of device {device_id!r}: {error}",
-            "give it `data` (an object of at most 10 KiB), `networkData`, or up to 8 `conditions` "
-            "with type, status and reason",
+            f"give it `data` (an object of at most 10 KiB, and {opaque.MAX_DEPTH} deep), "
+            "`networkData`, or up to 8 `conditions` with type, status and reason",
         ) from None
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     for condition in plain.get("conditions", ()):

@@ -1,5 +1,8 @@
 """Writing a status leaves the bytes of opaque values alone, since the API server compares them."""
 
+import contextlib
+import functools
+
 import msgspec
 import pytest
 
@@ -124,3 +127,13 @@ async def test_a_failure_that_nobody_foresaw_costs_only_that_write(node, caplog,
         return await entries(node, claim) == [KEY | {"data": {"x": 3}}]
 
     await node.wait_until(written)
+
+
+@pytest.mark.parametrize(("depth", "refused"), [(100, False), (101, True), (3000, True)])
+async def test_data_that_a_record_could_not_give_back_is_refused(node, depth, refused):
+    lab = await reporting(node, None)
+    await node.prepare(await node.allocate("a"))
+    data = functools.reduce(lambda inner, _: {"": inner}, range(depth), 1)
+    refusal = pytest.raises(nodeplug.DriverError, match="100 deep")
+    with refusal if refused else contextlib.nullcontext():
+        lab.plugin.update_status(lab.allocations[0], {"a": {"data": data}})
