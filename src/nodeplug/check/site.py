@@ -116,13 +116,14 @@ class Site:
         )
 
     def sockets(self) -> set[Path]:
-        """Those under the kubelet's root, without the kubelet's own."""
+        """Those under the kubelet's root, without the kubelet's own and its runtime's."""
         own = (
             self.plugin_directory / layout.KUBELET_SOCKET,
             self.root / layout.POD_RESOURCES_SOCKET,
-            self.root / layout.EMBEDDED_NRI_SOCKET,
         )
-        return {path for path in _files(self.root) if path.is_socket() and path not in own}
+        runtime = (self.root / layout.EMBEDDED_NRI_SOCKET).parent
+        found = (path for path in _files(self.root) if path.is_socket())
+        return {path for path in found if path not in own and not path.is_relative_to(runtime)}
 
     def state_files(self) -> set[Path]:
         """The regular files that the program keeps under plugins/, /run and /var/lib."""
