@@ -26,6 +26,7 @@ from nodeplug.cli.output import (
     print_json,
     warn,
 )
+from nodeplug.model.errors import ConfigError
 from nodeplug.model.text import first_few, printable_lines
 
 if TYPE_CHECKING:
@@ -122,7 +123,6 @@ def command(
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    handler.addFilter(lambda record: record.name != "nodeplug.plugin.collisions")  # said below
     with contextlib.redirect_stdout(sys.stderr):  # what a driver prints must not spoil the JSON
         target = load_target(**flags, usual=True)
         harmless = force or flags["target"] is None  # the agent changes no hardware
@@ -150,13 +150,14 @@ def command(
         warn(f"there is no {path} here. The node that runs the pod must have it.")
     for collision in trial.collisions:
         warn(collision)
-    if trial.dropped:
-        warn(
-            f"the container starts without {first_few(trial.dropped, 3)}, as Kubernetes "
-            f"{trial.kubernetes} ignores a device plugin's CDI names. Fix: run 1.29 or newer"
-        )
     if trial.failure:
         raise trial.failure
+    if trial.dropped:
+        raise ConfigError(
+            f"the container starts without {first_few(trial.dropped, 3)}, as Kubernetes "
+            f"{trial.kubernetes} ignores a device plugin's CDI names",
+            "run 1.29 or newer",
+        )
 
 
 class _PrintableFormatter(logging.Formatter):
