@@ -172,6 +172,9 @@ FAULTS = [
         [BLOCKED, waiting("older", 99, admitted=False, resources={"a.io/b": 1}),
         waiting("culprit", admitted=False, resources={"a.io/b": 1, WIDGET: 1}),
         change(pod_resources={"default/culprit": ["a.io/b"]})]),
+    ("admission-stuck error", "seems to be at the head of the queue, and has waited 60 s for "
+        f"a.io/b, {WIDGET}.",
+        [BLOCKED, waiting("twin", admitted=False, resources={"a.io/b": 1}), CULPRIT]),
     ("admission-stuck error", "seems to be", [change(blocked_calls=None), CULPRIT]),
     ("admission-stuck error", "does not answer Allocate", [BLOCKED, change(pods=None)]),
     ("plugin-frozen error", "stopped by a signal",

@@ -58,7 +58,6 @@ def healthy():
         kubelet_socket="listening",
         device_sockets=[plugin],
         registration_sockets=[driver],
-        pod_resources={"default/app": [WIDGET]},
         checkpoints=f.Checkpoints(holdings),
         device_files={"/dev/ttyUSB0": f.DeviceFile(True, 0o660, 0, 20)},
         iommu_groups={"7": {"0000:01:00.0": "vfio-pci", "0000:00:01.0": "pcieport"}},

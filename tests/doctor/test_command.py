@@ -81,7 +81,7 @@ def test_a_blind_run_does_not_look_clean(tmp_path):
     result = doctor("--host-root", tmp_path)
     assert result.exit_code == 1
     assert result.output.endswith("\nNothing could be examined.\n")
-    assert result.output.count("\n  - ") == 10  # the finding's evidence, and nine sources
+    assert result.output.count("\n  - ") == 9  # the finding's evidence, and eight sources
 
 
 def test_a_warning_exits_0_and_a_failed_save_keeps_the_report(node):

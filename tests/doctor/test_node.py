@@ -12,7 +12,6 @@ import pytest
 from nodeplug.doctor.collectors import checkpoints, plugins
 from nodeplug.doctor.facts import GateSetting, Holding
 from nodeplug.doctor.rules import findings
-from nodeplug.host.locks import marking
 from nodeplug.wire.messages import cri_pb2 as cri
 from nodeplug.wire.messages import deviceplugin_pb2 as dp
 from nodeplug.wire.messages import podresources_pb2 as pods
@@ -175,27 +174,17 @@ def test_too_many_sockets_are_refused(node, monkeypatch):
 
 def test_servers_that_never_answer_do_not_hold_up_the_rest(node):
     node.socket(f"{PLUGINS}/frozen.sock")
-    node.socket(f"{ROOT}/pod-resources/kubelet.sock")
     node.socket("/run/containerd/containerd.sock")
     node.use_api_server(node.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1])
     facts = node.collect(patience=0.3, node_name="node-1")
     assert ids(facts) == ["plugin-frozen", "too-slow"]
-    assert {"api-server", "pod-resources", "runtime"} <= set(skipped(facts))
+    assert {"api-server", "runtime"} <= set(skipped(facts))
 
 
-def test_pods_are_not_listed_during_an_allocate(node):
-    node.socket(f"{PLUGINS}/a.sock", listening=False)
+def test_pods_are_never_listed_since_any_plugin_may_be_in_allocate(node):
     node.serve(f"{ROOT}/pod-resources/kubelet.sock", List=pods.ListPodResourcesResponse())
-    with marking(node.path(PLUGINS)):
-        assert "Allocate" in skipped(node.collect(patience=0.2))["pod-resources"]
-    assert "List" not in node.calls
-
-
-def test_pods_are_listed_once_the_allocate_has_ended(node, monkeypatch):
-    marks = [True, True, False]
-    monkeypatch.setattr(plugins, "is_marked", lambda directory: marks.pop(0))
-    node.serve(f"{ROOT}/pod-resources/kubelet.sock", List=pods.ListPodResourcesResponse())
-    assert (node.collect().pod_resources, marks) == ({}, [])
+    node.collect()
+    assert node.calls == []
 
 
 def test_a_read_that_never_returns_is_abandoned(node, monkeypatch):
@@ -205,7 +194,7 @@ def test_a_read_that_never_returns_is_abandoned(node, monkeypatch):
     assert "in time" in skipped(node.collect(deadline=0.2))["checkpoints"]
 
 
-def test_holdings_come_from_both_checkpoints_and_pod_resources(node):
+def test_holdings_come_from_both_checkpoints(node):
     reply = dp.ContainerAllocateResponse(devices=[dp.DeviceSpec(host_path="/dev/gone")])
     encoded = base64.b64encode(reply.SerializeToString()).decode()
     entry = {"PodUID": "p", "ResourceName": "a.io/b", "AllocResp": encoded}
@@ -214,19 +203,12 @@ def test_holdings_come_from_both_checkpoints_and_pod_resources(node):
     claim = {"ClaimName": "c", "Namespace": "n", "PodUIDs": {"q": {}}, "DriverState": drivers}
     data = json.dumps({"ClaimInfoStateList": [claim]})
     node.write(f"{ROOT}/dra_manager_state", {"Data": data, "Checksum": zlib.crc32(data.encode())})
-    container = {"devices": [{"resource_name": "a.io/b"}]}
-    listed = [{"namespace": "n", "name": "p", "containers": [container]}]
-    node.serve(
-        f"{ROOT}/pod-resources/kubelet.sock",
-        List=pods.ListPodResourcesResponse(pod_resources=listed),
-    )
     facts = node.collect()
     assert facts.checkpoints.holdings == [
         Holding("p", "a.io/b", host_paths=["/dev/gone"]),
         Holding("q", "a.io", "n/c", cdi_devices=["a.io/b=c"]),
     ]
     assert not facts.device_files["/dev/gone"].exists
-    assert facts.pod_resources == {"n/p": ["a.io/b"]}
     node.write(f"{ROOT}/dra_manager_state", {"Data": data, "Checksum": 1})
     assert "checksum" in node.collect().checkpoints.damaged[f"{ROOT}/dra_manager_state"]
 

@@ -309,7 +309,9 @@ class Facts(Fact):
     kubelet_socket: SocketState | None = None
     device_sockets: list[Socket] | None = None
     registration_sockets: list[Socket] | None = None
-    pod_resources: dict[str, list[str]] | None = None  # pod -> the resources that it has been given
+    # Pod -> the resources that it has been given. Only 0.1.0 saved this: listing them during any
+    # plugin's Allocate can give that device to a second pod (kubernetes#137534).
+    pod_resources: dict[str, list[str]] | None = None
     checkpoints: Checkpoints | None = None
     device_files: dict[str, DeviceFile] | None = None
     iommu_groups: dict[str, dict[str, str]] | None = None  # those with VFIO: address -> driver

@@ -159,15 +159,9 @@ class _Collection:
         survey = plugins.Survey(self._host, self._connections, patience)
         root = facts.kubelet_root
         registry = f"{root}/{layout.REGISTRY}"
-        pods = plugins.resources_of_pods(self._host, root, facts.plugin_directory, patience)
-        (
-            facts.device_sockets,
-            facts.registration_sockets,
-            facts.pod_resources,
-        ) = await asyncio.gather(
+        facts.device_sockets, facts.registration_sockets = await asyncio.gather(
             read("device-plugins", survey.run("device-plugin", facts.plugin_directory, root)),
             read("plugins-registry", survey.run("registration", registry, root)),
-            read("pod-resources", pods),
         )
         for socket in facts.sockets:
             if socket.state == "denied":
@@ -251,7 +245,7 @@ class _Collection:
 
     def _forget_this_machine(self) -> None:
         facts = self._facts
-        facts.kubelet = facts.kubelet_socket = facts.boot_time = facts.pod_resources = None
+        facts.kubelet = facts.kubelet_socket = facts.boot_time = None
         facts.device_sockets = facts.registration_sockets = facts.checkpoints = None
         facts.device_files = facts.iommu_groups = facts.runtime = facts.cdi = None
         self._sources.skipped.clear()

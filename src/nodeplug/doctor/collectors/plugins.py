@@ -18,8 +18,7 @@ from typing import Literal
 from nodeplug.doctor.collectors.host import HostFiles, Unavailable
 from nodeplug.doctor.facts import DEVICE_PLUGIN, ProcessFact, Socket, SocketState
 from nodeplug.host import layout
-from nodeplug.host.locks import is_marked
-from nodeplug.wire import methods, pod_resources, sockets
+from nodeplug.wire import methods, sockets
 from nodeplug.wire.client import RpcClient
 from nodeplug.wire.errors import Code, RpcError
 
@@ -184,35 +183,3 @@ def _program(command: list[str]) -> str:
         if _SCRIPT.fullmatch(word):  # and not a program's text, or a flag's value
             return f"{name} {os.path.basename(word)}"
     return name
-
-
-async def resources_of_pods(
-    host: HostFiles, kubelet_root: str, plugin_directory: str, patience: float
-) -> dict[str, list[str]]:
-    path = f"{kubelet_root}/{layout.POD_RESOURCES_SOCKET}"
-    try:
-        await _outwait_allocate(host.local(plugin_directory), patience)
-        with dialable(host, path) as local:
-            reply = await pod_resources.list_pods(local, patience)
-    except (OSError, RpcError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error.code.name
-        raise Unavailable(
-            f"Cannot list pods at {path}: {reason}. It needs root, and a running kubelet."
-        ) from None
-    return {
-        f"{pod.namespace}/{pod.name}": sorted(
-            {devices.resource_name for each in pod.containers for devices in each.devices}
-        )
-        for pod in reply.pod_resources
-    }
-
-
-async def _outwait_allocate(plugin_directory: Path, patience: float) -> None:
-    deadline = time.monotonic() + patience
-    while is_marked(plugin_directory):
-        if time.monotonic() > deadline:
-            raise Unavailable(
-                "A plugin is in a slow Allocate, and listing pods now could make the kubelet "
-                "lose track of its device. Run the doctor again when it has ended."
-            )
-        await asyncio.sleep(0.05)

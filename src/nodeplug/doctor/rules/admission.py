@@ -20,7 +20,8 @@ def admission_stuck(facts: Facts) -> Problems:
     queue.sort(key=lambda pod: pod.waiting_since)
     # The kubelet lists the pod that it is admitting, and none of those behind it.
     listed = [pod for pod in queue if pod.name in (facts.pod_resources or {})]
-    head = next((pod for pod in (*listed, *queue) if pod.resources), None)
+    asking = [pod for pod in listed if pod.resources] or [pod for pod in queue if pod.resources]
+    head = next(iter(asking), None)
     waited = facts.time - head.waiting_since if head else 0
     if facts.blocked_calls:
         method = facts.blocked_calls[0].method
@@ -31,10 +32,13 @@ def admission_stuck(facts: Facts) -> Problems:
         evidence = ["The kubelet is up, and yet does not admit a pod that asks for devices."]
     else:
         return
-    resources = _awaited(facts, head) if head else []
+    # Times are in whole seconds, so any pod of the first second may be the one.
+    first = [pod for pod in asking if pod.waiting_since == asking[0].waiting_since]
+    resources = list(dict.fromkeys(name for pod in first for name in _awaited(facts, pod)))
+    sure = head in listed or (facts.blocked_calls and len(asking) == 1)
     if head:
         evidence.append(
-            f"Pod {head.name} {'is' if head in listed else 'seems to be'} at the head of the "
+            f"Pod {head.name} {'is' if sure else 'seems to be'} at the head of the "
             f"queue, and has waited {node.duration(waited)} for {some(resources)}."
         )
     if behind := [pod.name for pod in queue if pod is not head]:
