@@ -6,6 +6,7 @@ These layouts come from each project's documentation and source. None of them ha
 from dataclasses import dataclass
 
 from nodeplug.doctor.facts import Facts
+from nodeplug.host import layout
 from nodeplug.kube.releases import parse_version
 
 
@@ -26,7 +27,7 @@ def _rancher(name: str, services: str) -> Distribution:
     return Distribution(
         name=name,
         marks=(f"+{name.lower()}", f"/rancher/{name.lower()}/", f"/bin/{name.lower()}"),
-        socket="/run/k3s/containerd/containerd.sock",
+        socket=layout.K3S_SOCKET,
         generated=f"/var/lib/rancher/{name.lower()}/agent/etc/containerd/config.toml",
         runtime="the template {directory}/{template}",
         kubelet=f"kubelet-arg in {config}",
@@ -41,7 +42,7 @@ DISTRIBUTIONS = (
     Distribution(
         name="k0s",
         marks=("+k0s", "/k0s/bin/", "/etc/k0s/"),
-        socket="/run/k0s/containerd.sock",
+        socket=layout.K0S_SOCKET,
         generated="/etc/k0s/containerd.toml",
         runtime="a new .toml file in /etc/k0s/containerd.d/",
         kubelet="spec.workerProfiles in the controllers' /etc/k0s/k0s.yaml",
@@ -51,7 +52,7 @@ DISTRIBUTIONS = (
     Distribution(
         name="MicroK8s",
         marks=("/snap/microk8s/",),
-        socket="/var/snap/microk8s/common/run/containerd.sock",
+        socket=layout.MICROK8S_SOCKET,
         generated="/var/snap/microk8s/current/args/containerd.toml",
         runtime="/var/snap/microk8s/current/args/containerd-template.toml",
         kubelet="/var/snap/microk8s/current/args/kubelet",

@@ -10,6 +10,7 @@ from nodeplug.host import layout
 from nodeplug.host.clock import Clock
 from nodeplug.kube.releases import Release
 from nodeplug.kubelet.apiserver import ApiServer
+from nodeplug.kubelet.cri import CriRuntime
 from nodeplug.kubelet.journal import Journal
 from nodeplug.kubelet.nri import NriRuntime
 from nodeplug.kubelet.pods import Pod
@@ -59,6 +60,7 @@ class KubeletContext:
     clock: Clock
     journal: Journal
     nri: NriRuntime
+    runtime: CriRuntime
     tasks: Tasks
     pods: Mapping[str, Pod]  # by UID
     advertised: set[str]  # the resource names on the Node object

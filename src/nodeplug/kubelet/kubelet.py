@@ -13,6 +13,7 @@ from nodeplug.kube.objects import Object
 from nodeplug.kubelet.apiserver import ApiServer
 from nodeplug.kubelet.claims import Claim, Request, as_requests, published_devices
 from nodeplug.kubelet.controllers import Source, read
+from nodeplug.kubelet.cri import CriRuntime
 from nodeplug.kubelet.device_plugins import ResourceState
 from nodeplug.kubelet.dra_plugins import DriverState
 from nodeplug.kubelet.errors import PodError
@@ -32,7 +33,8 @@ class Kubelet:
     Without `root` it works in a temporary directory. `dra=False` turns the kubelet's feature gate
     off. Devices in CDI specs must exist under `host_root`, unless that is None. Every wait gives
     up with WaitTimeout after `timeout` real seconds, or after its own. `gates` are the API
-    server's DRA feature gates, such as `{"DRADeviceTaints": True}`.
+    server's DRA feature gates, such as `{"DRADeviceTaints": True}`. `cdi=False` turns CDI off in
+    the container runtime.
     """
 
     version = OfNode[releases.Release]()
@@ -48,6 +50,7 @@ class Kubelet:
     clock = OfNode[SkippingClock]()
     api = OfNode[ApiServer]()
     nri = OfNode[NriRuntime]()
+    runtime = OfNode[CriRuntime]()
 
     def __init__(
         self,
@@ -62,10 +65,12 @@ class Kubelet:
         clock: SkippingClock | None = None,
         timeout: float = 10,
         gates: Mapping[str, bool] | None = None,
+        cdi: bool = True,
     ) -> None:
         self.node = Node(
             root, kubernetes, dra, api_server, wiping_delay, node_name, host_root, clock, gates
         )
+        self.runtime.cdi = cdi
         self.timeout = timeout
 
     async def __aenter__(self) -> Self:

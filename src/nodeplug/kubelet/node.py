@@ -22,6 +22,7 @@ from nodeplug.kubelet import apiserver
 from nodeplug.kubelet.apiserver import ApiError, ApiServer, Change
 from nodeplug.kubelet.context import KubeletContext, Tasks
 from nodeplug.kubelet.controllers import Controllers
+from nodeplug.kubelet.cri import CriRuntime
 from nodeplug.kubelet.errors import WaitTimeout
 from nodeplug.kubelet.journal import Condition, Journal
 from nodeplug.kubelet.nri import NriRuntime
@@ -82,6 +83,7 @@ class Node:
         self.journal.troubles.append(lambda: "" if self.run else "the kubelet is stopped")
         self.nri = NriRuntime(self.root, self.clock, self.journal)
         self.pods: dict[str, Pod] = {}
+        self.runtime = CriRuntime(self.root, self.pods)
         self.run: KubeletRun | None = None
         self.controllers = Controllers(self)
         self.cleanup = contextlib.AsyncExitStack()
@@ -118,6 +120,7 @@ class Node:
             self.root.mkdir(mode=0o700)
             self.cleanup.callback(shutil.rmtree, self.root, ignore_errors=True)
         self._make_directories()
+        await self._start_runtime()
         await self._start_api_server()
         self.cleanup.push_async_callback(self._shut_down)
         await self.nri.start()
@@ -267,6 +270,19 @@ class Node:
         for directory in directories + [socket.parent for socket in self._own_sockets()]:
             ensure_writable(directory, "--kubelet-root")
 
+    async def _start_runtime(self) -> None:
+        """Behind a link, so that whoever walks the root for plugins' sockets does not find it.
+
+        The link stays, and keeps a plugin that outlives this kubelet off the host's own runtime.
+        """
+        directory, link = _private_root(), self.runtime.socket.parent
+        directory.mkdir(mode=0o700)
+        self.cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
+        remove(link)
+        link.symlink_to(directory)
+        self.cleanup.push_async_callback(self.runtime.stop)
+        await self.runtime.start()
+
     async def _start_api_server(self) -> None:
         if self._api_kind is None:
             return
@@ -284,7 +300,8 @@ class Node:
         await api.start()
         if not known:
             api.identity.save(saved)
-        await api.create("Node", {"metadata": {"name": self.node_name}})
+        status = {"nodeInfo": {"containerRuntimeVersion": self.runtime.version}}
+        await api.create("Node", {"metadata": {"name": self.node_name}, "status": status})
         api.write_kubeconfig(self.kubeconfig)
         self.cleanup.callback(remove, self.kubeconfig)
         self.cleanup.callback(api.subscribe(self._object_changed))
@@ -311,6 +328,7 @@ class Node:
             clock=self.clock,
             journal=self.journal,
             nri=self.nri,
+            runtime=self.runtime,
             tasks=Tasks(self.journal.fail),
             pods=self.pods,
             advertised=self._advertised,

@@ -68,6 +68,7 @@ class ContainerState:
     cdi_devices: list[str] = field(default_factory=list)
     hooks: list[Hook] = field(default_factory=list)  # which are not run
     groups: list[int] = field(default_factory=list)
+    created: bool = field(default=False, init=False, repr=False, compare=False)
 
 
 @dataclass(eq=False)

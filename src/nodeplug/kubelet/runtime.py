@@ -26,6 +26,7 @@ def create_container(
 ) -> ContainerState:
     """`prepared` holds the container's DRA devices, by driver."""
     container = ContainerState()
+    container.created = True
     for driver, devices in prepared.items():
         container.devices[driver] = list(dict.fromkeys(device.device_name for device in devices))
         container.cdi_devices += [name for device in devices for name in device.cdi_device_ids]
@@ -39,7 +40,7 @@ def create_container(
         if context.version.has(releases.PASSES_DEVICE_PLUGIN_CDI):
             container.cdi_devices += [device.name for device in response.cdi_devices]
     container.cdi_devices = list(dict.fromkeys(container.cdi_devices))
-    if container.cdi_devices:
+    if container.cdi_devices and context.runtime.cdi:
         try:
             vendors = host_directories(context.host_root) if context.host_root else []
             registry = Registry.load([*vendors, context.cdi_directory])

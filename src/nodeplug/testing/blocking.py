@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from nodeplug.harness import Harness, ServedDriver, SpawnedCommand
 from nodeplug.kubelet.apiserver import ApiServer
+from nodeplug.kubelet.cri import CriRuntime
 from nodeplug.kubelet.nri import NriRuntime
 from nodeplug.model.errors import NodeplugError
 
@@ -92,8 +93,8 @@ class Blocking:
         return dir(self._target)
 
     def _wrap(self, value: object) -> Any:
-        owned = isinstance(value, ServedDriver | SpawnedCommand | ApiServer | NriRuntime)
-        return Blocking(value, self._thread) if owned else value
+        owned = (ServedDriver, SpawnedCommand, ApiServer, NriRuntime, CriRuntime)
+        return Blocking(value, self._thread) if isinstance(value, owned) else value
 
 
 def _typed(

@@ -108,4 +108,12 @@ GET_ALLOCATABLE_RESOURCES = Unary(
     pods.AllocatableResourcesResponse,
 )
 
-RUNTIME_STATUS = Unary("runtime.v1.RuntimeService", "Status", cri.StatusRequest, cri.StatusResponse)
+_RUNTIME = "runtime.v1.RuntimeService"
+RUNTIME_VERSION = Unary(_RUNTIME, "Version", cri.VersionRequest, cri.VersionResponse)
+RUNTIME_STATUS = Unary(_RUNTIME, "Status", cri.StatusRequest, cri.StatusResponse)
+LIST_SANDBOXES = Unary(
+    _RUNTIME, "ListPodSandbox", cri.ListPodSandboxRequest, cri.ListPodSandboxResponse
+)
+LIST_CONTAINERS = Unary(
+    _RUNTIME, "ListContainers", cri.ListContainersRequest, cri.ListContainersResponse
+)

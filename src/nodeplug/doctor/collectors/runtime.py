@@ -5,8 +5,6 @@ import contextlib
 import os
 import tomllib
 
-import msgspec
-
 from nodeplug.cdi.registry import Registry
 from nodeplug.cdi.spec import crashes_runtime
 from nodeplug.doctor.collectors.host import HostFiles, Unavailable
@@ -17,57 +15,27 @@ from nodeplug.doctor.facts import CdiDirectory, Runtime
 from nodeplug.host import layout
 from nodeplug.host.text import decode
 from nodeplug.kube.objects import at
-from nodeplug.wire import methods
-from nodeplug.wire.client import RpcClient
+from nodeplug.wire.cri import RuntimeClient
 from nodeplug.wire.errors import RpcError
-from nodeplug.wire.messages.cri_pb2 import StatusRequest
 
 _DEFAULT_DIRECTORIES = [str(directory) for directory in layout.CDI_DIRECTORIES]
-_CONTAINERD = "/run/containerd/containerd.sock"
-# A distribution's own runtime comes first, since Docker may have brought the host another.
-_USUAL_ENDPOINTS = (*(each.socket for each in DISTRIBUTIONS if each.socket), "/run/crio/crio.sock")
-
-
-class _CrioSettings(msgspec.Struct, rename="pascal"):
-    directories: list[str] | None = msgspec.field(name="CDISpecDirs", default=None)
-    device_ownership_from_security_context: bool = False
-
-
-class _Settings(msgspec.Struct):
-    """The little that is taken from a runtime's configuration, which holds registry passwords."""
-
-    enabled: bool | None = msgspec.field(name="enableCDI", default=None)  # only containerd has it
-    directories: list[str] | None = msgspec.field(name="cdiSpecDirs", default=None)
-    device_ownership_from_security_context: bool = False
-    crio: _CrioSettings | None = None
 
 
 async def settings(host: HostFiles, endpoint: str, patience: float) -> Runtime:
     """Ask the runtime, and if it does not tell, read its configuration."""
     endpoint, files = await asyncio.to_thread(_locate, host, endpoint.removeprefix("unix://"))
-    with (
-        contextlib.suppress(OSError, RpcError, msgspec.MsgspecError),
-        dialable(host, endpoint) as path,
-    ):
-        async with RpcClient(path) as client:
-            request = StatusRequest(verbose=True)
-            reply = await client.call(methods.RUNTIME_STATUS, request, timeout=patience)
-        told = msgspec.json.decode(reply.info.get("config", "{}"), type=_Settings)
-        own = told.crio or told
-        if told.enabled is not None or own.directories is not None:
-            return Runtime(
-                f"the runtime at {endpoint}",
-                files[0],
-                told.enabled,
-                own.directories or _DEFAULT_DIRECTORIES,
-                own.device_ownership_from_security_context,
-            )
+    with contextlib.suppress(OSError, RpcError), dialable(host, endpoint) as path:
+        async with RuntimeClient(path, patience) as client:
+            enabled, directories, owned = await client.settings()
+        if enabled is not None or directories is not None:
+            source = f"the runtime at {endpoint}"
+            return Runtime(source, files[0], enabled, directories or _DEFAULT_DIRECTORIES, owned)
     return await asyncio.to_thread(_from_files, host, files)
 
 
 def _locate(host: HostFiles, endpoint: str) -> tuple[str, list[str]]:
     """The runtime's socket, and its configuration files."""
-    endpoint = endpoint or next(filter(host.stat, _USUAL_ENDPOINTS), _CONTAINERD)
+    endpoint = endpoint or next(filter(host.stat, layout.RUNTIME_SOCKETS), layout.CONTAINERD_SOCKET)
     if "crio" in endpoint:
         return endpoint, ["/etc/crio/crio.conf", *host.glob("/etc/crio/crio.conf.d/*")]
     unaddressed = []

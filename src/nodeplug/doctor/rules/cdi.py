@@ -7,6 +7,7 @@ from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node
 from nodeplug.doctor.rules.rule import Problems, Symptom, rule
 from nodeplug.kube.releases import parse_version
+from nodeplug.kube.runtimes import cdi_by_default
 
 # For each CDI version, the last release of a runtime that is known to read nothing newer, by its
 # go.mod. That is only a hint: Debian's containerd 1.7.24 has a newer library, and reads 0.8.0.
@@ -34,30 +35,25 @@ def _holder(facts: Facts, holding: Holding) -> str:
     return f"pod {next(names, holding.pod_uid)}"
 
 
-def _containerd(facts: Facts) -> tuple[int, ...] | None:
-    name, _, number = facts.runtime_version.partition("://")
-    return parse_version(number) if name == "containerd" else None
-
-
 def _why_off(facts: Facts) -> str:
     """Empty if CDI is on, or may be."""
     runtime, version = facts.runtime, facts.runtime_version
-    number = _containerd(facts)
-    if number and number < (1, 7, 0):
+    default = cdi_by_default(version)
+    if default == "absent":
         return f"The runtime is {version}, which has no CDI."
     if runtime and runtime.cdi_enabled is False:
         return f"enable_cdi is false, according to {runtime.source}."
-    if runtime and runtime.cdi_enabled is None and number and number < (2, 0, 0):
+    if runtime and runtime.cdi_enabled is None and default == "off":
         return f"{runtime.source} does not set enable_cdi, which is off by default in {version}."
     return ""
 
 
 def _how_to_turn_on(facts: Facts) -> str:
     file = distributions.runtime_file(facts)
-    number = _containerd(facts)
-    if number and number < (1, 7, 0):
+    default = cdi_by_default(facts.runtime_version)
+    if default == "absent":
         return "Upgrade to containerd 2, where CDI is on by default"
-    if number and number >= (2, 0, 0):  # the table's name depends on the file's version
+    if default == "on":  # the table's name depends on the file's version
         imports = "" if distributions.detect(facts) else " or a file that it imports"
         return f"Remove `enable_cdi = false` from {file}{imports}"
     return f'Set `enable_cdi = true` under [plugins."io.containerd.grpc.v1.cri"] in {file}'
