@@ -96,6 +96,8 @@ async def _serve(name, directory):
         kubelet_root=root,
         cdi_directory=root / "cdi",
         kubeconfig=directory / "kubeconfig",
+        runtime_socket=root / "none",
+        assume_cdi=True,
     )
 
 

@@ -169,6 +169,10 @@ spec:
             - mountPath: /var/lib/kubelet/pod-resources
               name: pod-resources
               readOnly: true
+            - mountPath: /host/run
+              name: runtime
+              readOnly: true
+              recursiveReadOnly: IfPossible
             - mountPath: /sys/fs/cgroup
               name: cgroup
               readOnly: true
@@ -201,6 +205,10 @@ spec:
             path: /var/lib/kubelet/pod-resources
             type: DirectoryOrCreate
           name: pod-resources
+        - hostPath:
+            path: /run
+            type: Directory
+          name: runtime
         - hostPath:
             path: /sys/fs/cgroup
             type: Directory

@@ -66,7 +66,7 @@ def test_the_hook_runs_and_a_user_has_the_group_the_device_and_the_metadata(clus
 
 def test_after_a_kill_the_next_instance_ends_with_exactly_the_held_partitions(cluster):
     served = serve(cluster, "--option=whole=true", "--option=cards=3")
-    assert served.process.log().count("CDI off by default") == 1  # the cluster's is containerd 1.7
+    assert served.process.log().count("CDI") == 0  # though containerd 1.7 has it off by default
     held = ["card-0-half-0", "card-0-half-1", "card-1"]
     for pod in [start(cluster, device) for device in held]:
         cluster.wait_pod(pod)

@@ -81,6 +81,7 @@ def test_a_moved_root_leaves_the_device_plugin_directory():
         "/k0s/pod-resources",
         "/sys/fs/cgroup",
         "/c",
+        "/run",
         "/a b",
     }
 
@@ -113,6 +114,31 @@ def test_a_users_own_mounts_stay_theirs():
     found = mounts_of({"extraVolumes": volumes, "extraVolumeMounts": mounts})
     assert (found["/a"][0], found["/var/run/cdi"][0]) == ("/my/cdi", "/var/run/cdi")
     assert "/sys/fs/cgroup" not in found
+
+
+@pytest.mark.parametrize(
+    ("values", "directory", "flags"),
+    [
+        ({}, None, []),
+        ({"api": "dra"}, "/run", []),
+        ({"devices": [{"name": "a", "groups": [{"cdi": "a.b/c=*"}]}]}, "/run", []),
+        ({"driver": {"target": "/a.py"}}, "/run", []),
+        (DRIVER | {"kubeletRoot": "/var/snap/microk8s/k"}, "/var/snap/microk8s/common/run", []),
+        (
+            DRIVER | {"runtime": {"socket": "unix:///r/c.sock"}},
+            "/r",
+            ["--runtime-socket=/host/r/c.sock"],
+        ),
+        (DRIVER | {"runtime": {"assumeCdi": True}}, None, ["--assume-cdi"]),
+        (DRIVER | {"cdiDirectory": "/opt/cdi/"}, "/run", ["--cdi-directory=/opt/cdi"]),
+    ],
+)
+def test_the_runtimes_directory_is_mounted_only_where_cdi_can_matter(values, directory, flags):
+    found = {path: each for path, each in mounts_of(values).items() if path.startswith("/host")}
+    mounted = [(path, host, mount["readOnly"]) for path, (host, mount) in found.items()]
+    assert mounted == ([(f"/host{directory}", directory, True)] if directory else [])
+    arguments = pod_spec(values)["containers"][0]["args"]
+    assert [each for each in arguments if "cdi" in each or "runtime" in each] == flags
 
 
 def test_nri_brings_its_socket_and_the_namespaces():

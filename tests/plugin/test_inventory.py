@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 import nodeplug
@@ -9,14 +11,51 @@ from tests.plugin.rig import NAME, Listed, devices
 from tools.waiting import eventually
 
 BAD_SCANS = {
-    "duplicate device ID 'a'": lambda: devices("a", "a"),
-    "invalid resource name 'example.ai/no good'": lambda: devices("a", resource="no good"),
     "yielded a str": lambda: ["a"],
     "returned a NoneType": lambda: None,
-    "at most 4,194,304": lambda: devices(*(f"{i}{'x' * 50_000}" for i in range(84))),
-    "cannot set the owner": lambda: devices("a", nodes=[nodeplug.DeviceNode("/a", gid=1)]),
-    "both APIs": lambda: [nodeplug.Resource("a", api=api) for api in ("dra", "device-plugin")],
+    "more than 100,000 devices": lambda: itertools.repeat(*devices("a")),
+    "more than 100,000 resources": lambda: itertools.repeat(nodeplug.Resource("foo")),
 }
+INVALID = {
+    "duplicate device ID 'x'": lambda: devices("x", "x"),
+    "invalid resource name 'example.ai/no good'": lambda: devices("x", resource="no good"),
+    "at most 4,194,304": lambda: devices(*(f"{i}{'x' * 50_000}" for i in range(84)), resource="z"),
+    "cannot set the owner": lambda: devices("x", nodes=[nodeplug.DeviceNode("/a", gid=1)]),
+    "both APIs": lambda: [nodeplug.Resource("z", api=api) for api in ("dra", "device-plugin")],
+}
+
+
+@pytest.mark.parametrize("message", INVALID)
+async def test_an_invalid_device_costs_only_itself(rig, caplog, message):
+    driver = Listed(*devices("a"), *INVALID[message]())
+    plugin = await rig.serve(driver)
+    await rig.healthy_are(["a"])
+    driver.change([*devices("b"), *INVALID[message]()])
+    await rig.healthy_are(["b"])
+    assert (await rig.run_pod({NAME: 1})).devices == {NAME: ["b"]}
+    assert (caplog.text.count(message), plugin.status.ready) == (1, True)
+
+
+@pytest.mark.parametrize("message", INVALID)
+async def test_with_nothing_valid_it_is_not_ready_until_that_changes(rig, message):
+    plugin = await rig.serve(Listed(*INVALID[message]()), wait=False)
+    await rig.wait_until(lambda: message in plugin.status.reason)
+    plugin.driver.change(devices("a"))
+    await rig.wait_until(lambda: plugin.status.ready)
+
+
+@pytest.mark.parametrize("message", INVALID)
+async def test_a_dry_run_fails_for_it(rig, message):
+    with pytest.raises(nodeplug.DriverError, match=message):
+        await rig.serve(Listed(*devices("a"), *INVALID[message]()), dry_run=True)
+
+
+def test_the_limit_counts_all_resources_and_stops_at_the_first_too_many():
+    found = [nodeplug.Device(f"d{n}", resource=f"r{n % 200}") for n in range(100_002)]
+    assert len(list(take_snapshot(found[2:], "example.ai", "dra").devices())) == 100_000
+    with pytest.raises(nodeplug.DriverError, match="more than 100,000 devices"):
+        take_snapshot(rest := iter(found), "example.ai", "dra")
+    assert list(rest) == found[-1:]
 
 
 @pytest.mark.parametrize("message", BAD_SCANS)

@@ -53,6 +53,13 @@ _CHATTY_LIBRARIES = ("asyncio", "grpc", "httpcore2")  # their debug lines would 
     f"[default: ${layout.NRI_SOCKET_VARIABLE}, else {layout.NRI_SOCKET}]",
 )
 @click.option(
+    "--runtime-socket",
+    type=click.Path(dir_okay=False),
+    help="The container runtime's CRI socket, to ask whether CDI is on.  "
+    f"[default: the usual places, also under --host-root or {layout.HOST_MOUNT}]",
+)
+@click.option("--assume-cdi", is_flag=True, help="CDI is on, though the runtime cannot be asked.")
+@click.option(
     "--node-name",
     metavar="NAME",
     help="This node, for DRA and the agent's nodes.  [default: $NODE_NAME]",

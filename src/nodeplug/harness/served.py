@@ -3,6 +3,7 @@
 import asyncio
 
 from nodeplug.kubelet import Kubelet
+from nodeplug.model.errors import DriverError
 from nodeplug.plugin.hooks.driver import Driver, is_network_driver
 from nodeplug.plugin.observe.status import Status
 from nodeplug.plugin.runner import Plugin
@@ -62,12 +63,18 @@ class ServedDriver:
         await self.start(wait=wait)
 
     async def wait_ready(self, *, timeout: float | None = None) -> None:
-        """Until the plugin is ready and the kubelet has heard of all its resources."""
-        await self._kubelet.wait_until(
-            lambda: self.status.ready and self._is_known(),
-            f"{self.driver.name} to be ready",
-            timeout=timeout,
-        )
+        """Until the plugin is ready and the kubelet has heard of all its resources.
+
+        Raises DriverError if all that it discovered is invalid.
+        """
+
+        def is_ready() -> bool:
+            for reason in self.status.reasons:
+                if reason.kind == "invalid":
+                    raise DriverError(reason.cause, reason.fix)
+            return self.status.ready and self._is_known()
+
+        await self._kubelet.wait_until(is_ready, f"{self.driver.name} to be ready", timeout=timeout)
 
     def _is_known(self) -> bool:
         resources, drivers = self._kubelet.resources, self._kubelet.drivers

@@ -11,7 +11,7 @@ def with_fix(cause: str, fix: str) -> str:
 
 
 class Reason(NamedTuple):
-    """Why a plugin is not ready. Code steers by `kind`; the rest is for people."""
+    """Why a plugin is not ready, or a device is kept back. Code steers by `kind`."""
 
     kind: Literal[
         "starting",
@@ -25,6 +25,8 @@ class Reason(NamedTuple):
         "settings",
         "slow-hook",
         "unwritable",
+        "invalid",  # what `discover` yielded breaks a rule
+        "cdi",  # the container runtime would not apply it
     ]
     cause: str
     fix: str = ""

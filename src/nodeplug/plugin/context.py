@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nodeplug.host.clock import Clock
+from nodeplug.plugin.container_runtime import ContainerRuntime
 from nodeplug.plugin.holders.ledger import Ledger
 from nodeplug.plugin.hooks.calls import Hooks
 from nodeplug.plugin.hooks.driver import Driver
@@ -22,6 +23,7 @@ class Context:
     status_updates: StatusUpdates
     settings: Settings
     inventory: Inventory
+    runtime: ContainerRuntime
     hooks: Hooks
     sockets: ServedSockets
     status: Status

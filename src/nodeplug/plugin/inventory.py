@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Mapping
+from typing import NoReturn, Protocol
 
 from nodeplug.host.backoff import Backoff
 from nodeplug.host.clock import Clock
@@ -18,7 +18,14 @@ from nodeplug.plugin.hooks.timing import HookCrashed
 from nodeplug.plugin.observe import metrics as names
 from nodeplug.plugin.observe.metrics import Metrics
 from nodeplug.plugin.observe.status import Status
-from nodeplug.plugin.snapshot import Offer, Snapshot, all_unhealthy, take_snapshot, with_devices
+from nodeplug.plugin.snapshot import (
+    Offer,
+    Snapshot,
+    all_unhealthy,
+    keep_back,
+    take_snapshot,
+    with_devices,
+)
 from nodeplug.plugin.withholding import Withholding
 
 log = logging.getLogger(__name__)
@@ -29,17 +36,30 @@ _FIRST_RETRY_SECONDS = 1  # before the first snapshot there is nothing to fall b
 # Plugging in one device makes several files, so a scan waits for a pause in the events.
 _QUIET_SECONDS = 0.004
 _MAX_SETTLE_SECONDS = 0.5
-_MAX_HEALTH_LINES = 20
+_MAX_LINES = 20  # about devices, for one change
+
+
+class Cdi(Protocol):
+    """What the container runtime does about it."""
+
+    on_change: Callable[[], None]
+
+    async def ask_about(self, snapshot: Snapshot) -> None: ...
+
+    def lacking(self, offer: Offer) -> Mapping[str, Reason]: ...
+
+    def refusals(self) -> list[Reason]: ...
 
 
 class Inventory:
-    """`check` refuses, with a DriverError, a snapshot that the APIs in use cannot carry."""
+    """`screen` keeps back what the APIs in use cannot carry, or raises DriverError."""
 
     def __init__(
         self,
         driver: Driver,
         api: Api,
-        check: Callable[[Snapshot], None],
+        screen: Callable[[Snapshot], Snapshot],
+        cdi: Cdi,
         hooks: Hooks,
         status: Status,
         metrics: Metrics,
@@ -47,16 +67,21 @@ class Inventory:
     ) -> None:
         self._driver = driver
         self._api = api
-        self._check = check
+        self._screen = screen
+        self._cdi = cdi
         self._hooks = hooks
         self._status = status
         self._metrics = metrics
         self._clock = clock
         self._withholding = Withholding(driver, hooks, status)
         hooks.jobs.on_change = hooks.stuck.on_change = self._offer
+        cdi.on_change = self._judge
+        self._logged: set[Reason] = set()
         # Reads which devices are inside pods, where `discover` cannot see them. It blocks.
         self.away: Callable[[], list[Device]] | None = None
-        self._found: Snapshot | None = None
+        self._last_scan: tuple[Snapshot, Snapshot] | None = None  # as taken, and as screened
+        self._screened: Snapshot | None = None
+        self._found: Snapshot | None = None  # the same, with what lacks CDI unusable too
         self._snapshot: Snapshot | None = None  # the same, with what is withheld
         self._replaced = asyncio.Event()
         self._stale = asyncio.Event()
@@ -131,10 +156,9 @@ class Inventory:
             snapshot = take_snapshot(found, self._driver.name, self._api)
             if self.away:  # also those that came back while `discover` ran
                 snapshot = with_devices(snapshot, [*away, *self.away()], self._driver.name)
-            if self._found is not None and snapshot == self._found:
-                return self._found
-            self._check(snapshot)
-            return snapshot
+            if not self._last_scan or self._last_scan[0] != snapshot:
+                self._last_scan = snapshot, self._screen(snapshot)
+            return self._last_scan[1]
 
         try:
             away = await asyncio.to_thread(self.away) if self.away else []
@@ -145,6 +169,8 @@ class Inventory:
             if self._failures:
                 log.info("discovery works again")
             self._failures, self._last_failure = 0, ""
+            if snapshot is not self._screened:
+                await self._cdi.ask_about(snapshot)
             self._status.set("discovery", None)
             self._replace(snapshot)
         if watched is not None and await events.follow(watched):
@@ -159,16 +185,34 @@ class Inventory:
             crash = error.__cause__ if isinstance(error, HookCrashed) else None
             log.error("discovery failed: %s", error, exc_info=crash)
         reason = Reason("discovery", error.cause, error.fix, "discovery is failing")
-        if self._found is None:
+        if self._screened is None:
             self._status.set("discovery", reason)
         elif self._failures == _FAILURES_BEFORE_UNHEALTHY:
-            self._replace(all_unhealthy(self._found, str(reason)))
+            self._replace(all_unhealthy(self._screened, str(reason)))
 
     def _replace(self, snapshot: Snapshot) -> None:
-        if snapshot is not self._found:
-            self._found = snapshot
+        if snapshot is not self._screened:
+            self._screened = snapshot
             self._hooks.jobs.kinship.learn(snapshot.devices())
-            self._offer()
+            self._judge()
+
+    def _judge(self) -> None:
+        """Work out what is unusable, and say why."""
+        if self._screened is None:
+            return
+        found = self._found = keep_back(self._screened, self._cdi.lacking)
+        reasons = [*found.reasons(), *self._cdi.refusals()]
+        # One bad device among good ones is no reason to hold up a rolling update.
+        serves = any(len(o.devices) > len(o.unusable) for o in found.resources.values())
+        grave = [r for r in reasons if r.kind != "invalid"] or ([] if serves else reasons)
+        self._status.set("unusable", grave[0] if grave else None)
+        news = [r for r in dict.fromkeys(reasons) if r not in self._logged and r.kind != "starting"]
+        self._logged = set(reasons)
+        for reason in news[:_MAX_LINES]:
+            log.error("%s", reason)
+        if len(news) > _MAX_LINES:
+            log.error("kept back: %d more", len(news) - _MAX_LINES)
+        self._offer()
 
     def _offer(self) -> None:
         if self._found is None:
@@ -192,7 +236,8 @@ class Inventory:
         extra = {"resource": offer.name}
         count = len(offer.devices)
         unhealthy = [device for device in offer.devices.values() if not device.healthy]
-        withheld = f", {len(offer.withheld)} withheld" if offer.withheld else ""
+        absent = len(offer.withheld | offer.unusable.keys())
+        withheld = f", {absent} withheld" if absent else ""
         log.info(
             "offering %s through %s: %d devices, %d unhealthy%s",
             *(offer.name, offer.api, count, len(unhealthy), withheld),
@@ -200,12 +245,12 @@ class Inventory:
         )
         known = before.devices if before else {}
         news = [device for device in unhealthy if known.get(device.id) != device]
-        for device in news[:_MAX_HEALTH_LINES]:
+        for device in news[:_MAX_LINES]:
             reason = device.reason or "no reason given"
             log.warning("device %s is unhealthy: %s", device.id, reason, extra=extra)
         self._metrics.set(names.DEVICES, offer.name, value=count)
         self._metrics.set(names.UNHEALTHY, offer.name, value=len(unhealthy))
-        self._metrics.set(names.WITHHELD, offer.name, value=len(offer.withheld))
+        self._metrics.set(names.WITHHELD, offer.name, value=absent)
         self._metrics.add(names.ALLOCATIONS, offer.name, amount=0)
         self._metrics.add(names.RESTARTS, offer.name, amount=0)
 

@@ -13,7 +13,8 @@ from nodeplug.host.clock import Clock
 from nodeplug.host.files import fix_for
 from nodeplug.host.procfs import PROC
 from nodeplug.model.devices import APIS, Api
-from nodeplug.model.errors import ConfigError, NodeplugError, Reason, ServeError
+from nodeplug.model.errors import ConfigError, DriverError, NodeplugError, Reason, ServeError
+from nodeplug.plugin.container_runtime import ContainerRuntime
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.holders.attaching import attach_handle
 from nodeplug.plugin.holders.following import Follower
@@ -41,8 +42,11 @@ class ApiPlugin(Protocol):
     def __init__(self, context: Context) -> None: ...
 
     @staticmethod
-    def check(driver: Driver, snapshot: Snapshot) -> None:
-        """Raise DriverError if this API cannot carry the snapshot. Runs on another thread."""
+    def screen(driver: Driver, snapshot: Snapshot) -> Snapshot:
+        """Keep back what this API cannot carry. Runs on another thread.
+
+        Raises DriverError if it cannot serve the driver at all.
+        """
 
     async def run(self) -> None:
         """Serve until cancelled."""
@@ -63,10 +67,17 @@ def _implementation(api: Api, driver: Driver) -> type[ApiPlugin]:
     return DevicePlugin
 
 
-def check_snapshot(driver: Driver, snapshot: Snapshot, default: Api) -> None:
-    """Raise DriverError if serving this snapshot would be refused."""
-    for api in _apis(snapshot, default):
-        _implementation(api, driver).check(driver, snapshot)
+def _screen(driver: Driver, snapshot: Snapshot, default: Api) -> Snapshot:
+    for api in sorted(_apis(snapshot, default)):
+        snapshot = _implementation(api, driver).screen(driver, snapshot)
+    return snapshot
+
+
+def check_snapshot(driver: Driver, snapshot: Snapshot, default: Api) -> Snapshot:
+    """Raise DriverError if serving would keep back any of it for being invalid."""
+    for reason in _screen(driver, snapshot, default).reasons():
+        raise DriverError(reason.cause, reason.fix)
+    return snapshot
 
 
 def _apis(snapshot: Snapshot, default: Api) -> set[Api]:
@@ -96,7 +107,9 @@ class Plugin:
         self.status = Status()
         waiting = Reason("starting", "waiting for the driver to start and discover its devices")
         self.status.set("runner", waiting)
-        check = functools.partial(check_snapshot, driver, default=settings.api)
+        judge = check_snapshot if settings.dry_run else _screen
+        screen = functools.partial(judge, driver, default=settings.api)
+        runtime = ContainerRuntime(driver, settings, clock)
         updates = StatusUpdates()
         ledger = attach_handle(driver, settings, serving=True, updates=updates)
         self.context = Context(
@@ -104,7 +117,10 @@ class Plugin:
             ledger=ledger,
             status_updates=updates,
             settings=settings,
-            inventory=Inventory(driver, settings.api, check, hooks, self.status, metrics, clock),
+            inventory=Inventory(
+                driver, settings.api, screen, runtime, hooks, self.status, metrics, clock
+            ),
+            runtime=runtime,
             hooks=hooks,
             sockets=ServedSockets(clock, metrics, driver.timeouts.stop),
             status=self.status,
@@ -131,6 +147,7 @@ class Plugin:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(context.hooks.supervise())
                     tasks.create_task(context.sockets.supervise())
+                    tasks.create_task(context.runtime.run())
                     tasks.create_task(context.inventory.run())
                     tasks.create_task(Follower(context, lambda: "dra" in self._running).run())
                     try:
@@ -148,8 +165,9 @@ class Plugin:
             status = self.status.part(api)  # which forgets why it last failed to start
             if api in wanted:
                 self._running.add(api)
+                require_cdi = functools.partial(self.context.runtime.require_cdi, api)
                 plugin = _implementation(api, self.context.driver)(
-                    replace(self.context, status=status)
+                    replace(self.context, status=status, require_cdi=require_cdi)
                 )
                 tasks.create_task(plugin.run() if first else self._run_added(api, plugin))
         self.status.set("runner", None)
@@ -200,6 +218,8 @@ async def serve(
     kubelet_root: PathLike = layout.KUBELET_ROOT,
     cdi_directory: PathLike = layout.CDI_DIRECTORY,
     nri_socket: PathLike | None = None,
+    runtime_socket: PathLike | None = None,
+    assume_cdi: bool = False,
     host_root: PathLike = "/",
     node_name: str | None = None,
     kubeconfig: PathLike | None = None,
@@ -219,6 +239,9 @@ async def serve(
     host_plugin_directory: the same directory as the host sees it, for the agent's replug links.
     kubelet_root: the kubelet's `--root-dir` as this process sees it, for DRA and pod-resources.
     nri_socket: else `NODEPLUG_NRI_SOCKET`, else the standard one. For a NetworkDriver.
+    runtime_socket: the container runtime's CRI socket, else found in the usual places. Devices
+        that need CDI are offered only if it is on there.
+    assume_cdi: take CDI to be on, if the runtime cannot be asked.
     host_root: where this process sees the host's `/dev` and `/sys`.
     node_name: else `NODE_NAME`. kubeconfig: else `KUBECONFIG`, else in-cluster. For DRA.
     listen: `[HOST]:PORT` for /health, /ready and /metrics.

@@ -24,6 +24,8 @@ class Settings:
     kubelet_root: Path = layout.KUBELET_ROOT
     cdi_directory: Path = layout.CDI_DIRECTORY
     nri_socket: Path = layout.NRI_SOCKET
+    runtime_socket: Path | None = None
+    assume_cdi: bool = False
     host_root: Path = Path("/")
     node_name: str | None = None
     kubeconfig: Path | None = None
@@ -81,6 +83,7 @@ def configure(
     )
     given |= {k: Path(v).absolute() for k, v in given.items() if known[k] is Path and v is not None}
     given["node_name"] = given.get("node_name") or os.environ.get("NODE_NAME") or None
-    for name in ("kubeconfig", "host_plugin_directory"):
+    given["runtime_socket"] = os.fspath(given.get("runtime_socket") or "").removeprefix("unix://")
+    for name in ("kubeconfig", "host_plugin_directory", "runtime_socket"):
         given[name] = Path(given[name]) if given.get(name) else None
     return Settings(**given)

@@ -1,12 +1,15 @@
 """What one `discover` found, checked and in a fixed order. No I/O."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from nodeplug.model.devices import Api, CounterSet, Device, Resource
 from nodeplug.model.errors import DriverError, Reason
 from nodeplug.model.names import full_name, resource_name_problem
+
+MAX_DEVICES = 100_000  # of all resources together
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Snapshot:
 
     resources: Mapping[str, Offer]
     counter_sets: tuple[CounterSet, ...] = ()
+    faults: tuple[Reason, ...] = ()  # of the resources and counter sets that are left out
 
     def offers(self, api: Api) -> list[Offer]:
         return [offer for offer in self.resources.values() if offer.api == api]
@@ -34,51 +38,88 @@ class Snapshot:
     def devices(self) -> Iterator[Device]:
         return (device for offer in self.resources.values() for device in offer.devices.values())
 
+    def reasons(self) -> list[Reason]:
+        """Why things are kept back, each reason once."""
+        unusable = (r for offer in self.resources.values() for r in offer.unusable.values())
+        return list(dict.fromkeys([*self.faults, *unusable]))
+
+
+def invalid(cause: str, fix: str) -> Reason:
+    return Reason("invalid", cause, fix, "kept back")
+
+
+def keep_back(snapshot: Snapshot, why: Callable[[Offer], Mapping[str, Reason]]) -> Snapshot:
+    """With further unusable devices, which `why` gives by ID. A device's first reason stays."""
+    changed = {
+        name: dataclasses.replace(offer, unusable={**more, **offer.unusable})
+        for name, offer in snapshot.resources.items()
+        if (more := why(offer))
+    }
+    resources = {**snapshot.resources, **changed}
+    return dataclasses.replace(snapshot, resources=resources) if changed else snapshot
+
 
 def take_snapshot(found: object, domain: str, default_api: Api) -> Snapshot:
-    """Check what `discover` returned. Raises DriverError."""
+    """Sort what `discover` returned. Raises DriverError only for what no one item is to blame."""
     if not isinstance(found, Iterable) or isinstance(found, str | Mapping):
         raise DriverError(
             f"the discover hook returned a {type(found).__name__}",
             "yield nodeplug.Device objects, or return a list of them",
         )
-    full_names: dict[str, str] = {}
-    devices: dict[str, dict[str, Device]] = {}
-    apis: dict[str, Api] = {}
+    devices: dict[str, dict[str, Device]] = defaultdict(dict)
+    twice: dict[str, set[str]] = defaultdict(set)
+    apis: dict[str, set[Api]] = defaultdict(set)
     counter_sets: dict[str, CounterSet] = {}
-
-    def declare(resource: str) -> str:
-        if resource not in full_names:
-            full_names[resource] = _valid_full_name(resource, domain)
-            devices.setdefault(full_names[resource], {})
-        return full_names[resource]
-
-    for item in found:
+    ambiguous: set[str] = set()
+    for item in _bounded(found):
         if isinstance(item, Device):
-            name = declare(item.resource)
-            if item.id in devices[name]:
-                raise DriverError(
-                    f"duplicate device ID {item.id!r} in {name}: the kubelet would count it once",
-                    "give each device an ID of its own",
-                )
-            devices[name][item.id] = item
+            if item.id in devices[name := full_name(item.resource, domain)]:
+                twice[name].add(item.id)
+            devices[name].setdefault(item.id, item)
         elif isinstance(item, Resource):
-            name = declare(item.name)
-            if item.api and apis.setdefault(name, item.api) != item.api:
-                raise DriverError(f"{name} is declared for both APIs", "choose one")
+            apis[full_name(item.name, domain)].update([item.api] if item.api else [])
         elif isinstance(item, CounterSet):
             if counter_sets.setdefault(item.name, item) != item:
-                raise DriverError(f"two counter sets are named {item.name!r}", "rename one")
+                ambiguous.add(item.name)
         else:
             raise DriverError(
                 f"the discover hook yielded a {type(item).__name__}",
                 "yield only nodeplug.Device, CounterSet and Resource objects",
             )
-    offers = {
-        name: Offer(name, apis.get(name, default_api), dict(sorted(devices[name].items())))
-        for name in sorted(devices)
-    }
-    return Snapshot(offers, tuple(counter_sets[name] for name in sorted(counter_sets)))
+    faults = [invalid(f"two counter sets are named {n!r}", "rename one") for n in sorted(ambiguous)]
+    offers = {}
+    for name in sorted({*devices, *apis}):
+        if problem := resource_name_problem(name):
+            cause = f"invalid resource name {name!r}: {problem}"
+            faults.append(invalid(cause, "name it like 'example.com/gpu'"))
+        elif len(apis[name]) > 1:
+            faults.append(invalid(f"{name} is declared for both APIs", "choose one"))
+        else:
+            unusable = {id_: _duplicate(id_, name) for id_ in sorted(twice[name])}
+            api, ordered = min(apis[name], default=default_api), dict(sorted(devices[name].items()))
+            offers[name] = Offer(name, api, ordered, unusable=unusable)
+    sound = tuple(counter_sets[name] for name in sorted(counter_sets.keys() - ambiguous))
+    return Snapshot(offers, sound, tuple(faults))
+
+
+def _bounded(found: Iterable[object]) -> Iterator[object]:
+    counts = {"devices": 0, "resources and counter sets": 0}
+    for item in found:
+        kind = "devices" if isinstance(item, Device) else "resources and counter sets"
+        counts[kind] += 1
+        if counts[kind] > MAX_DEVICES:
+            raise DriverError(
+                f"the discover hook yielded more than {MAX_DEVICES:,} {kind}",
+                "offer fewer; under DRA, one device with a capacity can serve many claims",
+            )
+        yield item
+
+
+def _duplicate(device_id: str, resource: str) -> Reason:
+    return invalid(
+        f"duplicate device ID {device_id!r} in {resource}: a pod could get either device",
+        "give each device an ID of its own",
+    )
 
 
 def with_devices(snapshot: Snapshot, devices: Iterable[Device], domain: str) -> Snapshot:
@@ -99,16 +140,7 @@ def all_unhealthy(snapshot: Snapshot, reason: str) -> Snapshot:
             device.id: dataclasses.replace(device, healthy=False, reason=reason)
             for device in offer.devices.values()
         }
-        return Offer(offer.name, offer.api, devices)
+        return dataclasses.replace(offer, devices=devices)
 
     offers = {name: fail(offer) for name, offer in snapshot.resources.items()}
-    return Snapshot(offers, snapshot.counter_sets)
-
-
-def _valid_full_name(resource: str, domain: str) -> str:
-    name = full_name(resource, domain)
-    if problem := resource_name_problem(name):
-        raise DriverError(
-            f"invalid resource name {name!r}: {problem}", "name it like 'example.com/gpu'"
-        )
-    return name
+    return dataclasses.replace(snapshot, resources=offers)

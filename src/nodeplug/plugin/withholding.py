@@ -72,4 +72,4 @@ def _withheld(snapshot: Snapshot, devices: set[Device]) -> Snapshot:
         )
         for name, offer in snapshot.resources.items()
     }
-    return Snapshot(offers, snapshot.counter_sets)
+    return dataclasses.replace(snapshot, resources=offers)

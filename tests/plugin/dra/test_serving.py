@@ -1,5 +1,6 @@
 """Registration, health and the slices, against the embedded kubelet and API server."""
 
+import re
 import socket
 
 import pytest
@@ -11,7 +12,10 @@ from nodeplug.kube.errors import ApiError
 from nodeplug.kube.releases import DELAYS_THE_WIPE
 from nodeplug.kubelet.claims import published_devices
 from nodeplug.plugin.dra.slices import publisher
+from nodeplug.plugin.dra.slices.plan import is_complete
+from nodeplug.plugin.runner import check_snapshot
 from nodeplug.plugin.served_sockets import fresh_socket_path
+from nodeplug.plugin.snapshot import take_snapshot
 from nodeplug.wire import methods
 from nodeplug.wire.client import RpcClient
 from tests.plugin.dra.support import NAME, Static, device, on_each_version, on_versions
@@ -267,26 +271,89 @@ async def test_a_dropped_field_is_reported_once_and_not_written_again(node, capl
     assert caplog.text.count("feature gate DRADeviceTaints") == 1
 
 
-async def test_a_device_that_the_server_refuses_is_named(node):
-    plugin = await node.serve_dra(Static())
-    plugin.driver.replace(device("a"), device("b", dra={"attributes": {"v": {"version": "v1"}}}))
+async def published_are(node, names):
+    def names_in(slices):
+        return sorted(d["name"] for each in slices for d in each["spec"].get("devices", ()))
+
+    await node.wait_for_slices(lambda slices: is_complete(slices) and names_in(slices) == names)
+
+
+async def test_devices_that_the_server_refuses_cost_only_themselves(node, caplog):
+    def versioned(number, version):
+        return device(f"d{number:03}", dra={"attributes": {"v": {"version": version}}})
+
+    bad = (0, 1, 150, 299)
+    driver = Static(*(versioned(n, "v1" if n in bad else "1.0.0") for n in range(300)))
+    plugin = await node.serve_dra(driver)
+    await published_are(node, [f"d{n:03}" for n in range(300) if n not in bad])
+    driver.replace(versioned(0, "1.0.0"), versioned(1, "v1"), versioned(2, "v2"))
+    await published_are(node, ["d000"])
+    await plugin.wait_ready()
+    assert [caplog.text.count(f"refuses device d{n:03}: ") for n in (*bad, 2, 3)] == [1] * 5 + [0]
+
+
+async def test_a_dry_run_is_not_ready_while_the_server_refuses_a_device(node):
+    odd = device("b", dra={"attributes": {"v": {"version": "v1"}}})
+    plugin = await node.serve_dra(Static(device("a"), odd), wait=False, dry_run=True)
     await node.wait_until(lambda: "ResourceSlices: device b: " in plugin.status.reason)
     plugin.driver.replace(device("a"))
     await plugin.wait_ready()
 
 
 @on_versions("1.36")
-async def test_a_list_attribute_without_its_gate_names_the_device_and_the_gate(node):
+async def test_a_list_attribute_without_its_gate_names_the_device_and_the_gate(node, caplog):
     odd = device("b", dra={"attributes": {"near": {"ints": [0, 1]}}})
-    plugin = await node.serve_dra(Static(device("a"), odd), wait=False)
-    await node.wait_until(lambda: "ResourceSlices: device b: " in plugin.status.reason)
-    [fix] = [reason.fix for reason in plugin.status.reasons if reason.kind == "slices"]
-    assert "DRAListTypeAttributes" in fix
+    await node.serve_dra(Static(device("a"), odd))
+    await published_are(node, ["a"])
+    [line] = [line for line in caplog.messages if "device b: " in line]
+    assert "DRAListTypeAttributes" in line
 
 
-async def test_a_device_past_a_limit_ends_serving_before_any_request(node):
-    with pytest.raises(nodeplug.DriverError, match="device 'a': attribute 'x' has 65 bytes"):
-        await node.serve_dra(Static(device("a", attributes={"x": "x" * 65})))
+LONG = {"x": "x" * 65}
+USING = {"consumesCounters": [{"counterSet": "s", "counters": {"c": {"value": "1"}}}]}
+INVALID = {
+    "'x' has 65 bytes": [device("odd", attributes=LONG)],
+    "duplicate device ID 'odd'": [device("odd"), device("odd", env={"A": "1"})],
+    "'odd' is in both": [device("odd"), nodeplug.Device("odd", resource="other")],
+    "invalid resource name": [nodeplug.Device("odd", resource="no good")],
+    "are one name": [device("odd", attributes={"model": "a", f"{NAME}/model": "b"})],
+    "with two values": [device("odd", capacity={"memory": 1, f"{NAME}/memory": 2})],
+    "`$.nodeName`": [device("odd", dra={"nodeName": 1})],
+    "counter set 's': counter 'c'": [
+        nodeplug.CounterSet("s", {"c": "x"}),
+        device("odd", dra=USING),
+    ],
+    "two counter sets": [
+        *(nodeplug.CounterSet("s", {"c": amount}) for amount in (1, 2)),
+        device("odd", dra=USING),
+    ],
+}
+
+
+@pytest.mark.parametrize("cause", INVALID)
+async def test_an_invalid_device_costs_only_itself(node, caplog, cause):
+    driver = Static(device("a"), device("b"), *INVALID[cause])
+    await node.serve_dra(driver)
+    await published_are(node, ["a", "b"])
+    driver.replace(device("a"), *INVALID[cause])
+    await published_are(node, ["a"])
+    assert caplog.text.count(cause) == 1
+    await node.run_pod(claims=[await node.create_claim(NAME)])
+    with pytest.raises(nodeplug.DriverError, match=re.escape(cause)):
+        check_snapshot(driver, take_snapshot(driver.found, NAME, "dra"), "dra")
+    driver.replace(device("a"), device("odd"))
+    await published_are(node, ["a", "odd"])
+
+
+async def test_a_name_that_is_spelt_twice_with_one_value_is_published_once(node):
+    await node.serve_dra(Static(device("a", attributes={"model": "x", f"{NAME}/model": "x"})))
+    [published] = (await node.slices())[0]["spec"]["devices"]
+    assert published["attributes"].keys() == {"id", "resource", "model"}
+
+
+async def test_a_device_past_a_limit_ends_a_dry_run_before_any_request(node):
+    with pytest.raises(nodeplug.DriverError, match="device 'b': attribute 'x' has 65 bytes"):
+        await node.serve_dra(Static(device("a"), device("b", attributes=LONG)), dry_run=True)
     assert node.writes() == []
 
 

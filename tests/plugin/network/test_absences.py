@@ -91,15 +91,14 @@ async def test_a_sandbox_that_is_in_neither_the_list_nor_an_event(node, wires, p
 
 
 async def test_cdi_being_off_matters_only_once_a_claim_needs_it(node, wires, caplog):
-    status = {"status": {"nodeInfo": {"containerRuntimeVersion": "containerd://1.7.23"}}}
-    await node.api.update_status("Node", await node.api.get("Node", node.node_name) | status)
-    await node.serve(wires, api="dra")
+    node.runtime.cdi = False
+    plugin = await node.serve(wires, api="dra")
     await node.run_pod(claims=[await node.create_claim(NAME)])
-    assert "CDI off" not in caplog.text
+    assert "CDI" not in caplog.text
     wires.prepare = lambda allocation: nodeplug.Edits(env={"A": "1"})
-    for _ in range(2):
+    with pytest.raises(PodError, match="CDI is off"):
         await node.run_pod(claims=[await node.create_claim(NAME)])
-    assert caplog.text.count("CDI off") == 1
+    assert "CDI is off" in plugin.status.reason
 
 
 async def test_a_long_list_of_sandboxes_comes_in_parts(node, wires, plugin, monkeypatch):

@@ -1,5 +1,5 @@
 {{/*
-JSON: the container's `mounts` and the pod's `volumes`.
+JSON: the container's `mounts`, the `flags` that name them, and the pod's `volumes`.
 
 Both APIs' directories are always there, so that a pod that got its device through the other API
 is seen, and can leave. Only those of an API in use must exist. The kubelet's root is never
@@ -16,8 +16,30 @@ mounted whole: its `pods` directory holds every secret of the node.
   (dict "name" "cdi" "path" "/var/run/cdi" "host" .Values.cdiDirectory)
   (dict "name" "pod-resources" "path" (print $root "/pod-resources") "readOnly" true)
 -}}
-{{- if not .Values.driver.target -}}
+{{- $flags := list -}}
 {{- $settings := toJson .Values.devices | lower -}}
+{{- /* The runtime names its directories as the host does, so ours must have that name too. */ -}}
+{{- $cdi := clean .Values.cdiDirectory -}}
+{{- if not (has $cdi (list "/var/run/cdi" "/run/cdi")) -}}
+{{- $wanted = append $wanted (dict "name" "own-cdi" "path" $cdi) -}}
+{{- $flags = append $flags (print "--cdi-directory=" $cdi) -}}
+{{- end -}}
+{{- /*
+A directory, as the runtime makes its socket anew at each start. /run is on every node, whereas a
+mount for each distribution would fail or leave a stray directory on all the others.
+*/ -}}
+{{- $socket := (.Values.runtime).socket | default "" | trimPrefix "unix://" -}}
+{{- if (.Values.runtime).assumeCdi -}}
+{{- $flags = append $flags "--assume-cdi" -}}
+{{- else if or $offer.dra .Values.driver.target (contains "\"cdi\":" $settings) -}}
+{{- $directory := hasPrefix "/var/snap/microk8s/" $root | ternary "/var/snap/microk8s/common/run" "/run" -}}
+{{- if $socket -}}
+{{- $directory = dir $socket -}}
+{{- $flags = append $flags (print "--runtime-socket=/host" (clean $socket)) -}}
+{{- end -}}
+{{- $wanted = append $wanted (dict "name" "runtime" "path" (print "/host" $directory) "host" $directory "readOnly" true "exists" true "submounts" true) -}}
+{{- end -}}
+{{- if not .Values.driver.target -}}
 {{- /* A pod's own sysfs hides the host's network interfaces. */ -}}
 {{- if and (contains "parentinterface" $settings) (not .Values.hostNetwork) -}}
 {{- $wanted = append $wanted (dict "name" "sys" "path" "/sys" "readOnly" true "exists" true "submounts" true) -}}
@@ -65,5 +87,5 @@ mounted whole: its `pods` directory holds every secret of the node.
 {{- $volumes = append $volumes (dict "name" $name "hostPath" (dict "path" $path)) -}}
 {{- end -}}
 {{- end -}}
-{{- dict "mounts" (concat $mounts (.Values.extraVolumeMounts | default list)) "volumes" (concat $volumes (.Values.extraVolumes | default list)) | toJson -}}
+{{- dict "flags" $flags "mounts" (concat $mounts (.Values.extraVolumeMounts | default list)) "volumes" (concat $volumes (.Values.extraVolumes | default list)) | toJson -}}
 {{- end -}}

@@ -76,6 +76,9 @@ spec:
             - --log-level={{ .Values.logLevel }}
             - --plugin-directory=/var/lib/kubelet/device-plugins
             - {{ print "--kubelet-root=" (clean .Values.kubeletRoot) | quote }}
+            {{- range $storage.flags }}
+            - {{ quote . }}
+            {{- end }}
             {{- range $name, $value := .Values.driver.options }}
             {{- /* The kubelet would expand $(NAME), and reads $$ as $. */}}
             - {{ print "--option=" $name "=" (kindIs "string" $value | ternary $value (toRawJson $value)) | replace "$" "$$" | quote }}

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from nodeplug.model.allocation import Edits
 from nodeplug.model.devices import Device, DeviceNode, Mount
-from nodeplug.model.errors import DriverError, with_fix
+from nodeplug.model.errors import DriverError, Reason, with_fix
 from nodeplug.model.text import first_few
-from nodeplug.plugin.snapshot import Offer, Snapshot
+from nodeplug.plugin.snapshot import Offer, Snapshot, invalid
 from nodeplug.wire.messages import deviceplugin_pb2 as pb
 from nodeplug.wire.methods import HEALTHY, MAX_MESSAGE_BYTES, UNHEALTHY
 
@@ -20,21 +20,28 @@ def device_list(devices: Iterable[Device]) -> bytes:
     return message.SerializeToString()
 
 
-def check_offer(offer: Offer) -> None:
+def unfit_devices(offer: Offer) -> dict[str, Reason]:
+    """By ID, those that this API cannot carry."""
     devices = offer.devices.values()
     # The list must also fit when every device has turned unhealthy, which is the longer word.
     slack = (len(UNHEALTHY) - len(HEALTHY)) * sum(device.healthy for device in devices)
     if (size := len(device_list(devices)) + slack) > MAX_MESSAGE_BYTES:
-        raise DriverError(
+        reason = invalid(
             f"the {len(devices):,} devices of {offer.name} need a list of {size:,} bytes, "
             f"and the kubelet takes at most {MAX_MESSAGE_BYTES:,} (4 MiB)",
             "offer fewer devices or shorten their IDs",
         )
+        return dict.fromkeys(offer.devices, reason)
+    unfit = {}
     for device in devices:
-        for node in device.nodes:
-            _check_node(node)
-        for mount in device.mounts:
-            _check_mount(mount)
+        try:
+            for node in device.nodes:
+                _check_node(node)
+            for mount in device.mounts:
+                _check_mount(mount)
+        except DriverError as error:
+            unfit[device.id] = invalid(f"device {device.id!r}: {error.cause}", error.fix)
+    return unfit
 
 
 def ignored_counters(snapshot: Snapshot) -> str | None:

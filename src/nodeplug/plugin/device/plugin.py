@@ -13,12 +13,12 @@ from nodeplug.host.locks import FileLock
 from nodeplug.model.errors import DriverError, Reason
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.device.held import owner_file, was_offered_by
-from nodeplug.plugin.device.messages import check_offer, ignored_counters
+from nodeplug.plugin.device.messages import ignored_counters, unfit_devices
 from nodeplug.plugin.device.registration import ResourceRegistration
 from nodeplug.plugin.device.service import ResourceService
 from nodeplug.plugin.hooks.driver import Driver, defines, is_network_driver
 from nodeplug.plugin.observe.writable import require_writable
-from nodeplug.plugin.snapshot import Offer, Snapshot
+from nodeplug.plugin.snapshot import Offer, Snapshot, keep_back
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class DevicePlugin:
         context.status.set("device-plugin", Reason("starting", "starting the device plugin"))
 
     @staticmethod
-    def check(driver: Driver, snapshot: Snapshot) -> None:
+    def screen(driver: Driver, snapshot: Snapshot) -> Snapshot:
         if is_network_driver(driver):
             raise DriverError(
                 f"{type(driver).__name__} is a NetworkDriver, whose attach would never run: "
@@ -47,8 +47,7 @@ class DevicePlugin:
                 "the device plugin API does not say when a pod ends",
                 "serve it with --api dra, or clean up in `reset` and set unprepare_optional = True",
             )
-        for offer in snapshot.offers("device-plugin"):
-            check_offer(offer)
+        return keep_back(snapshot, lambda o: unfit_devices(o) if o.api == "device-plugin" else {})
 
     async def run(self) -> None:
         directory = self._context.settings.plugin_directory
@@ -80,7 +79,7 @@ class DevicePlugin:
             else:
                 self._resources[name] = _Resource(self._context, offer, tasks)
         nothing = Reason("empty", "the driver has discovered no device and declared no resource")
-        content = snapshot.resources or self._context.driver._may_offer_nothing
+        content = snapshot.resources or snapshot.faults or self._context.driver._may_offer_nothing
         self._context.status.set("device-plugin", None if content else nothing)
 
 

@@ -5,7 +5,6 @@ import asyncio
 from nodeplug.host import layout
 from nodeplug.host.files import ensure_writable
 from nodeplug.kube.client import ApiClient
-from nodeplug.kube.releases import HAS_LIST_ATTRIBUTES, SEPARATES_COUNTER_SETS
 from nodeplug.model.errors import ConfigError, DriverError, Reason
 from nodeplug.model.names import is_dns_subdomain
 from nodeplug.plugin.context import Context
@@ -20,10 +19,9 @@ from nodeplug.plugin.dra.claims.status_writer import StatusWriter
 from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.dra.cluster import Cluster
 from nodeplug.plugin.dra.health import HealthStreams
-from nodeplug.plugin.dra.runtime import CdiNotice
 from nodeplug.plugin.dra.slices import publisher
-from nodeplug.plugin.dra.slices.pool import pool_of
-from nodeplug.plugin.hooks.driver import Driver, is_network_driver
+from nodeplug.plugin.dra.slices.pool import screen_pool
+from nodeplug.plugin.hooks.driver import Driver
 from nodeplug.plugin.observe.writable import require_writable
 from nodeplug.plugin.served_sockets import fresh_socket_path
 from nodeplug.plugin.snapshot import Snapshot
@@ -38,17 +36,14 @@ class DraPlugin:
         context.status.set(publisher.STATUS_KEY, unpublished)
 
     @staticmethod
-    def check(driver: Driver, snapshot: Snapshot) -> None:
+    def screen(driver: Driver, snapshot: Snapshot) -> Snapshot:
         if len(driver.name) > 63 or not is_dns_subdomain(driver.name):
             raise DriverError(
                 f"{driver.name!r} cannot name a DRA driver",
                 "use a lower-case DNS name of at most 63 characters",
             )
         ConfigSchema(driver.Config)
-        # Limits differ by release. What only one side refuses is withheld when we meet it.
-        faults = pool_of(driver.name, snapshot, HAS_LIST_ATTRIBUTES.start).withheld
-        if faults and pool_of(driver.name, snapshot, SEPARATES_COUNTER_SETS.start - 1).withheld:
-            raise faults[0]
+        return screen_pool(driver.name, snapshot)
 
     async def run(self) -> None:
         context, settings, name = self._context, self._context.settings, self._context.driver.name
@@ -62,13 +57,12 @@ class DraPlugin:
 
             cluster = Cluster(client)
             store = ClaimStore(state)
-            notice = CdiNotice(needed=not is_network_driver(context.driver))
-            specs = SpecFiles(context, notice.need)
+            specs = SpecFiles(context, context.require_cdi)
             claims = self._claims(cluster, node, store, specs)
             janitor = Janitor(context, cluster, claims, store, specs)
             statuses = StatusWriter(context, cluster, claims, store)
             health = HealthStreams(context, node, store)
-            slices = publisher.Publisher(context, cluster, node, state, notice.see)
+            slices = publisher.Publisher(context, cluster, node, state)
             path = await asyncio.to_thread(fresh_socket_path, registry, name)
             registrar = registration.DriverRegistration(context, path, slices.registered)
             routes = [

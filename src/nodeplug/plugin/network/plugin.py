@@ -27,7 +27,7 @@ class NetworkPlugin(DraPlugin):
         self._runtime = RuntimeConnection(context)
 
     @staticmethod
-    def check(driver: Driver, snapshot: Snapshot) -> None:
+    def screen(driver: Driver, snapshot: Snapshot) -> Snapshot:
         kind = type(driver).__name__
         for hook in ("attach", "detach"):
             if not callable(getattr(driver, hook)):
@@ -36,7 +36,7 @@ class NetworkPlugin(DraPlugin):
             raise DriverError(
                 f"{kind} has no attach hook", "write one, or subclass nodeplug.Driver"
             )
-        DraPlugin.check(driver, snapshot)
+        return DraPlugin.screen(driver, snapshot)
 
     def _claims(self, cluster: Cluster, node: str, store: ClaimStore, specs: SpecFiles) -> Claims:
         context = self._context

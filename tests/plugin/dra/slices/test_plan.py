@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import nodeplug
 from nodeplug.apiserver.slice_rules import slice_problems
-from nodeplug.plugin.dra.plugin import DraPlugin
 from nodeplug.plugin.dra.slices.compare import dropped_fields
 from nodeplug.plugin.dra.slices.plan import Owner, is_complete, plan_slices
 from nodeplug.plugin.dra.slices.pool import pool_of
+from nodeplug.plugin.runner import check_snapshot
 from nodeplug.plugin.snapshot import take_snapshot
 from tests.plugin.dra.support import NAME, Static
 
@@ -194,18 +194,18 @@ def test_a_device_is_described_with_typed_attributes():
 def test_a_limit_names_the_device_at_fault(fields, cause):
     snapshot = take_snapshot([device("fine"), device("odd", **fields)], NAME, "dra")
     with pytest.raises(nodeplug.DriverError, match=f"device 'odd': .*{cause}.*Fix: "):
-        DraPlugin.check(Static(), snapshot)
+        check_snapshot(Static(), snapshot, "dra")
 
 
 def test_an_id_is_unique_across_resources():
     snapshot = take_snapshot([device("a"), nodeplug.Device("a", resource="other")], NAME, "dra")
     with pytest.raises(nodeplug.DriverError, match="'a' is in both other and thing"):
-        DraPlugin.check(Static(), snapshot)
+        check_snapshot(Static(), snapshot, "dra")
 
 
 def test_what_only_an_older_server_refuses_is_withheld_there():
     found = [counter_set("s"), *(device(f"p{i}", dra=using("s")) for i in range(129)), device("a")]
-    DraPlugin.check(Static(), take_snapshot(found, NAME, "dra"))
+    check_snapshot(Static(), take_snapshot(found, NAME, "dra"), "dra")
     assert "'s' ties together 129 devices" in str(pool(found).withheld[0])
     assert [len(entries(publish(found, {}, minor).create)) for minor in (34, 35)] == [1, 130]
 
@@ -219,7 +219,7 @@ def test_a_slice_with_a_list_attribute_holds_fewer_devices():
 
 def test_a_list_attribute_is_withheld_where_it_would_cost_the_whole_slice():
     found = [device("a"), device("odd", dra=listing(ints=[0]))]
-    DraPlugin.check(Static(), take_snapshot(found, NAME, "dra"))
+    check_snapshot(Static(), take_snapshot(found, NAME, "dra"), "dra")
     assert "'odd': an attribute is a list" in str(pool(found, 35).withheld[0])
     assert [len(entries(publish(found, {}, minor).create)) for minor in (35, 36)] == [1, 2]
 
@@ -237,7 +237,7 @@ def test_a_version_past_64_bits_is_withheld_only_where_it_is_refused(shape, in_a
         versioned("fits", shape.format(2**64 - 1)),
         versioned("text", f"1.0.0-a-{2**64}+{2**64}"),
     ]
-    DraPlugin.check(Static(), take_snapshot(found, NAME, "dra"))
+    check_snapshot(Static(), take_snapshot(found, NAME, "dra"), "dra")
     assert pool(found, 37).withheld == []
     [fault] = pool(found, 38).withheld
     assert "'big'" in fault.cause and "64 bits" in fault.cause

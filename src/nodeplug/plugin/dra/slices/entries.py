@@ -42,18 +42,30 @@ class _Consumption(msgspec.Struct, rename="camel"):
 class _Taint(msgspec.Struct):
     key: str
     effect: str
+    value: str = ""
+
+
+class _Attribute(msgspec.Struct):
+    number: int | None = msgspec.field(name="int", default=None)
+    flag: bool | None = msgspec.field(name="bool", default=None)
+    string: str | None = None
+    version: str | None = None
 
 
 class _KnownFields(msgspec.Struct, rename="camel"):
-    """The parts of `Device.dra` that we rely on. The API server judges the others."""
+    """The types in `Device.dra`. For a wrong one, the API server would not name the device."""
 
-    attributes: dict[str, Object] = {}
+    attributes: dict[str, _Attribute] = {}
     capacity: dict[str, Object] = {}
     consumes_counters: list[_Consumption] = []
     taints: list[_Taint] = []
     binding_conditions: list[str] = []
     binding_failure_conditions: list[str] = []
     allow_multiple_allocations: bool = False
+    binds_to_node: bool = False
+    all_nodes: bool = False
+    node_name: str = ""
+    node_selector: Object | None = None
 
 
 def device_entry(device: Device, driver: str, minor: int) -> Object:
@@ -70,6 +82,7 @@ def device_entry(device: Device, driver: str, minor: int) -> Object:
     capacity: Object = {key: {"value": str(value)} for key, value in device.capacity.items()}
     for key, fields in known.capacity.items():  # such as a requestPolicy
         capacity[key] = capacity.get(key, {}) | fields
+    capacity = _spelt_once(capacity, device, driver)
     entry = {**extra, "name": name, "attributes": attributes, "capacity": capacity}
     if not capacity:
         del entry["capacity"]
@@ -96,7 +109,18 @@ def attributes_of(device: Device, driver: str) -> Object:
             raise DriverError(
                 f"device {device.id!r}: the attribute {key!r} is set by nodeplug", "rename yours"
             )
-    return attributes
+    return _spelt_once(attributes, device, driver)
+
+
+def _spelt_once(values: Object, device: Device, driver: str) -> Object:
+    """Selectors would see only one of `model` and `example.ai/model`, and either one."""
+    for key in [key for key in values if "/" not in key and f"{driver}/{key}" in values]:
+        if values.pop(f"{driver}/{key}") != values[key]:
+            raise DriverError(
+                f"device {device.id!r}: {key!r} and '{driver}/{key}' are one name, with two values",
+                "keep one of them",
+            )
+    return values
 
 
 def counter_set_entry(counter_set: CounterSet) -> Object:

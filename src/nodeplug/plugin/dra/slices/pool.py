@@ -1,17 +1,18 @@
 """What a node's pool should hold, in the pieces that may go to different slices."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nodeplug.kube.objects import Object
-from nodeplug.kube.releases import SEPARATES_COUNTER_SETS
+from nodeplug.kube.releases import HAS_LIST_ATTRIBUTES, SEPARATES_COUNTER_SETS
 from nodeplug.model.devices import Device
-from nodeplug.model.errors import DriverError
+from nodeplug.model.errors import DriverError, Reason
 from nodeplug.model.names import dra_name
 from nodeplug.plugin.dra.slices.compare import has_lists
 from nodeplug.plugin.dra.slices.entries import MAX_COUNTERS, counter_set_entry, device_entry
-from nodeplug.plugin.snapshot import Snapshot
+from nodeplug.plugin.snapshot import Offer, Snapshot, invalid, keep_back
 
 
 class Load(NamedTuple):
@@ -60,38 +61,70 @@ class Pool:
 
 
 def devices_by_name(snapshot: Snapshot) -> dict[str, Device]:
-    """The devices that are offered through DRA, by their names in the pool."""
-    named: dict[str, Device] = {}
+    """The devices of the DRA resources, by their names in the pool."""
+    offers = reversed(snapshot.offers("dra"))  # of two namesakes, neither is usable
+    return {dra_name(device.id): device for offer in offers for device in offer.devices.values()}
+
+
+def screen_pool(driver: str, snapshot: Snapshot) -> Snapshot:
+    """Keep back what no release would take. What only some refuse is left to `pool_of`."""
+    sets, errors = _counter_sets(snapshot)
+    named = devices_by_name(snapshot)
+    clashes = {
+        name: invalid(
+            f"the device ID {device.id!r} is in both {named[name].resource} and "
+            f"{device.resource}, and under DRA all resources share one pool",
+            "give each device an ID of its own",
+        )
+        for offer in snapshot.offers("dra")
+        for device in offer.devices.values()
+        if named[name := dra_name(device.id)] is not device
+    }
+
+    def why(device: Device) -> Reason | None:
+        if clashes and (clash := clashes.get(dra_name(device.id))):
+            return clash
+        if not device.healthy:  # it is in no slice
+            return None
+        errors = []
+        for minor in (HAS_LIST_ATTRIBUTES.start, SEPARATES_COUNTER_SETS.start - 1):
+            try:
+                _entry(device, driver, minor, sets)
+                return None
+            except DriverError as error:
+                errors.append(error)
+        return invalid(errors[0].cause, errors[0].fix)
+
+    def unfit(offer: Offer) -> dict[str, Reason]:
+        devices = offer.devices.values() if offer.api == "dra" else ()
+        return {device.id: reason for device in devices if (reason := why(device))}
+
+    return replace(
+        keep_back(snapshot, unfit),
+        counter_sets=tuple(each for each in snapshot.counter_sets if each.name in sets),
+        faults=(*snapshot.faults, *(invalid(error.cause, error.fix) for error in errors)),
+    )
+
+
+def pool_of(
+    driver: str, snapshot: Snapshot, minor: int, refused: Mapping[str, Object] | None = None
+) -> Pool:
+    """The healthy devices, in an order that does not depend on that of discovery.
+
+    `refused` are entries that the API server would not take, by name.
+    """
+    sets, errors = _counter_sets(snapshot)
+    pool = Pool(minor, withheld=errors)
+    entries = []
     for offer in snapshot.offers("dra"):
         for device in offer.devices.values():
-            if (first := named.setdefault(dra_name(device.id), device)) is not device:
-                raise DriverError(
-                    f"the device ID {device.id!r} is in both {first.resource} and "
-                    f"{device.resource}, and under DRA all resources share one pool",
-                    "give each device an ID of its own",
-                )
-    return named
-
-
-def pool_of(driver: str, snapshot: Snapshot, minor: int) -> Pool:
-    """The healthy devices, in an order that does not depend on that of discovery."""
-    pool = Pool(minor)
-    sets: dict[str, Object] = {}
-    for counter_set in snapshot.counter_sets:
-        try:
-            sets[counter_set.name] = counter_set_entry(counter_set)
-        except DriverError as error:
-            pool.withheld.append(error)
-    entries = []
-    resting = {id_ for offer in snapshot.offers("dra") for id_ in offer.withheld}
-    for device in devices_by_name(snapshot).values():
-        if device.healthy and device.id not in resting:
-            try:
-                entry = device_entry(device, driver, minor)
-                _check_references(device, entry, sets)
-                entries.append(entry)
-            except DriverError as error:
-                pool.withheld.append(error)
+            if device.healthy and not (device.id in offer.withheld or device.id in offer.unusable):
+                try:
+                    entries.append(_entry(device, driver, minor, sets))
+                except DriverError as error:
+                    pool.withheld.append(error)
+    if refused:
+        entries = [entry for entry in entries if refused.get(entry["name"]) != entry]
     entries.sort(key=natural_order)
     listed = sorted(sets.values(), key=natural_order)
     if minor in SEPARATES_COUNTER_SETS:
@@ -120,7 +153,18 @@ def _consumption(entry: Object) -> list[Object]:
     return entry.get("consumesCounters") or []
 
 
-def _check_references(device: Device, entry: Object, sets: dict[str, Object]) -> None:
+def _counter_sets(snapshot: Snapshot) -> tuple[dict[str, Object], list[DriverError]]:
+    sets, errors = {}, []
+    for counter_set in snapshot.counter_sets:
+        try:
+            sets[counter_set.name] = counter_set_entry(counter_set)
+        except DriverError as error:
+            errors.append(error)
+    return sets, errors
+
+
+def _entry(device: Device, driver: str, minor: int, sets: dict[str, Object]) -> Object:
+    entry = device_entry(device, driver, minor)
     for use in _consumption(entry):
         defined = sets.get(use["counterSet"], {}).get("counters", {})
         if undefined := use["counters"].keys() - defined.keys():
@@ -129,6 +173,7 @@ def _check_references(device: Device, entry: Object, sets: dict[str, Object]) ->
                 f"{use['counterSet']!r}, and there is no such counter",
                 "yield a CounterSet that has it",
             )
+    return entry
 
 
 def _join_by_counters(entries: list[Object], sets: list[Object]) -> list[Bundle]:

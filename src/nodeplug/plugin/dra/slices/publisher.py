@@ -7,7 +7,6 @@ import logging
 import random
 import re
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,7 +14,7 @@ from nodeplug.host.backoff import Backoff, Budget
 from nodeplug.host.locks import FileLock
 from nodeplug.kube.client import Collection
 from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object, list_at, metadata
+from nodeplug.kube.objects import Object, at, list_at, metadata
 from nodeplug.model.errors import NodeplugError, Reason, with_fix
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.cluster import Cluster
@@ -36,31 +35,25 @@ _HEALTHY_WATCH_SECONDS = 10
 _TAKEOVER_SECONDS = 0.25  # only while another instance publishes something else than we would
 _REGISTRATION_SECONDS = 3  # a kubelet looks for new sockets once a second
 _WRITES_AT_ONCE = 4
+_LIST_FIX = "give no list, or turn on the feature gate DRAListTypeAttributes and restart the driver"
 _STALE = (404, 409, 410)  # our view is out of date, which a list cures
 
 
 class Publisher:
     """Of several instances, the one that holds the lock writes. The others watch, to take over."""
 
-    def __init__(
-        self,
-        context: Context,
-        cluster: Cluster,
-        node: str,
-        state: Path,
-        on_node: Callable[[Object], None],
-    ) -> None:
+    def __init__(self, context: Context, cluster: Cluster, node: str, state: Path) -> None:
         self._context = context
         self._clock = context.clock
         self._inventory = context.inventory
         self._cluster = cluster
         self._node = node
         self._node_uid = ""
-        self._on_node = on_node
         self._fields = f"spec.driver={context.driver.name},spec.nodeName={node}"
         self._lock = FileLock(state / "slices.lock")
         self._view = SliceView()
         self._pool: tuple[Snapshot, Pool] | None = None
+        self._refused: dict[str, Object] = {}  # the entries that the API server will not take
         self._backoff = Backoff(first=0.1, last=20)
         self._budget = Budget(self._clock, burst=100)  # bounds a fight with another writer
         self._wake = asyncio.Event()
@@ -186,21 +179,31 @@ class Publisher:
             # The garbage collector deletes the slices of a Node that has been created anew.
             if not owner_is_fresh and await self._owner_changed():
                 plan = await self._plan()
-            await self._write(slices, plan)
+            refused = dict(self._refused)
+            try:
+                await self._write(slices, plan)
+            finally:
+                if refused != self._refused:
+                    self._pool = None
             self._backoff.reset()
+            if not self._pool:  # devices were refused, so plan again without them
+                self._wake_for("changed")
+                return False
         return True
 
     async def _owner_changed(self) -> bool:
         node = await self._cluster.node(self._node)
         before, self._node_uid = self._node_uid, metadata(node)["uid"]
-        self._on_node(node)
+        runtime = at(node, "status", "nodeInfo", "containerRuntimeVersion")
+        self._context.runtime.shown_by_node(str(runtime or ""))
         return self._node_uid != before
 
     async def _plan(self) -> Plan:
         driver, minor = self._context.driver.name, await self._cluster.minor()
         snapshot = self._inventory.current
         if not (self._pool and self._pool[0] is snapshot and self._pool[1].minor == minor):
-            self._pool = snapshot, await asyncio.to_thread(pool_of, driver, snapshot, minor)
+            pool = await asyncio.to_thread(pool_of, driver, snapshot, minor, self._refused)
+            self._pool = snapshot, pool
             for error in self._pool[1].withheld:
                 self._report_once(
                     f"not published on Kubernetes 1.{minor}: {error}", about=error.cause
@@ -229,13 +232,25 @@ class Publisher:
         try:
             stored = await (slices.create(body) if verb == "create" else slices.update(body))
         except ApiError as error:
-            raise _name_device(error, body) from None
+            if not self._leave_out(culprits := _refused_devices(error, body)):
+                raise (culprits[0][1] if culprits else error) from None
+            return
         self._view.wrote(body, stored)
         for field, gate in dropped_fields(body["spec"], stored["spec"]):
             fix = f"turn on the feature gate {gate}" if gate else "run a Kubernetes that has it"
             cause = f"the API server dropped the field {field} from our ResourceSlices"
             message = with_fix(cause, f"{fix}, and then restart the driver")
             self._report_once(message, about=gate or field)
+
+    def _leave_out(self, culprits: list[tuple[Object, ApiError]]) -> bool:
+        """Until their descriptions change. Says whether that will alter the next write."""
+        if self._context.settings.dry_run or not self._pool:
+            return False
+        entries = {entry["name"]: entry for unit in self._pool[1].units for entry in unit.devices}
+        for device, error in culprits:
+            self._refused[device["name"]] = entries[device["name"]]
+            self._report_once(f"kept back, as the API server refuses {error}", about=error.cause)
+        return bool(culprits)
 
     def _try_lock(self) -> bool:
         if not self._lock.held:
@@ -248,15 +263,17 @@ class Publisher:
             log.warning("%s", message)
 
 
-def _name_device(error: ApiError, body: Object) -> NodeplugError:
+def _refused_devices(error: ApiError, body: Object) -> list[tuple[Object, ApiError]]:
     """The API server names a device that it refuses only by its place in the slice."""
     devices = list_at(body, "spec", "devices")
-    index = re.search(r"spec\.devices\[(\d+)\]", error.message)
-    if not index or int(index[1]) >= len(devices):
-        return error
-    device = devices[int(index[1])]
-    # Without its gate a list is dropped, and the attribute is then refused for being empty.
-    emptied = has_lists(device) and "exactly one value" in error.message
-    fix = "turn on the feature gate DRAListTypeAttributes, or give no list" if emptied else ""
-    request = f"device {device['name']}"
-    return ApiError(error.status, error.message, request=request, reason=error.reason, fix=fix)
+    found: dict[int, tuple[Object, ApiError]] = {}
+    for part in re.split(r"(?:, )?(?=spec\.devices\[)", error.message):
+        place = re.match(r"spec\.devices\[(\d+)\]", part)
+        if error.status == 422 and place and (index := int(place[1])) < len(devices):
+            # Without its gate a list is dropped, and the attribute is then refused for being empty.
+            emptied = has_lists(devices[index]) and "exactly one value" in part
+            fix = _LIST_FIX if emptied else ""
+            request = f"device {devices[index]['name']}"
+            named = ApiError(error.status, part, request=request, reason=error.reason, fix=fix)
+            found.setdefault(index, (devices[index], named))
+    return list(found.values())
