@@ -61,9 +61,35 @@ class ByName(nodeplug.Driver):
 
 
 @pytest.mark.parametrize("version", ["1.28", "1.29"])
-def test_it_warns_of_cdi_names_that_the_kubelet_drops(version):
+def test_it_fails_for_cdi_names_that_the_kubelet_drops(version):
     result = CliRunner().invoke(main, ["try", f"{__name__}:ByName", f"--kubernetes={version}"])
-    assert ("starts without vendor.com/gpu=0" in result.stderr) == (version == "1.28")
+    dropped = version == "1.28"
+    assert ("starts without vendor.com/gpu=0" in result.stderr) == dropped
+    assert result.exit_code == 1  # on 1.29 for want of a spec
+
+
+class Nics(nodeplug.Driver):
+    name = "nics.example.com"
+
+    def __init__(self, odd: dict[str, str]):
+        self.odd = odd
+
+    def discover(self):
+        yield nodeplug.Device("good", resource="nic")
+        yield nodeplug.Device("odd-one", resource="nic", attributes=self.odd)
+
+
+@pytest.mark.parametrize("command", ["try", "scan"])
+@pytest.mark.parametrize(
+    "odd",
+    [{"model": "x" * 67}, {"model": "a", "nics.example.com/model": "b"}],
+    ids=["long", "twice"],
+)
+def test_a_device_that_serving_would_keep_back_fails_the_tools(command, odd):
+    arguments = [command, f"{__name__}:Nics", "--api=dra", f"--option=odd={json.dumps(odd)}"]
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 1
+    assert "odd-one" in result.stderr and "model" in result.stderr
 
 
 def test_json_has_the_same():
