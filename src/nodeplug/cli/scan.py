@@ -45,9 +45,7 @@ class _Explained:
 @click.option(
     "--cdi-directory",
     type=DIRECTORY,
-    default=layout.CDI_DIRECTORY,
-    show_default=True,
-    help="The driver gets a copy of it.",
+    help=f"The driver gets a copy of it.  [default: {layout.CDI_DIRECTORY}]",
 )
 @click.option("--suggest", is_flag=True, help="Print a configuration for what is plugged in.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
@@ -56,7 +54,7 @@ def command(
     as_json: bool,
     kubelet_root: Path | None,
     plugin_directory: Path | None,
-    cdi_directory: Path,
+    cdi_directory: Path | None,
     **flags: Any,
 ) -> None:
     """Show the devices that would be offered, and why each selector matched or missed.
@@ -81,7 +79,7 @@ def command(
             api=target.api,
             host_root=target.host_root,
             node_name=flags["node_name"],
-            cdi_directory=cdi_directory,
+            cdi_directory=cdi_directory or layout.CDI_DIRECTORY,
             **_holders_places(target, kubelet_root, plugin_directory),
         )
         snapshot = run_until_signal(scan_once(target.driver, settings))
