@@ -81,21 +81,23 @@ class BlocksItsLoop(Listed):
         self.loops.append(asyncio.get_running_loop())
 
 
-@pytest.mark.parametrize(("blocked_for", "same_loop"), [(4, True), (7.5, False)])
-async def test_a_temporary_loop_is_the_last_resort(rig, blocked_for, same_loop):
+async def test_a_hook_that_waits_for_a_blocked_loop_times_out_and_runs_on_no_other(rig):
     driver = BlocksItsLoop(rig.gate())
     await rig.serve(driver)
     driver.loops.append(None)
     driver.rescan()
     await driver.gate.reached.wait()
-    pod = asyncio.create_task(rig.run_pod(ONE))
+    refusal = asyncio.create_task(rejection(rig))
     await eventually(driver.called.is_set)
-    rig.clock.advance(blocked_for)
-    if same_loop:
-        await rig.call(methods.GET_OPTIONS)  # by when any timer that is due has fired
-        driver.gate.open()
-    assert (await pod).phase == "Running"
-    assert (driver.loops[0] is driver.loops[-1]) == same_loop
+    rig.clock.advance(10)
+    assert "the prepare hook timed out after 10" in await refusal
+    await rig.healthy_are([])
+    assert driver.loops[2:] == []
+
+    driver.gate.open()
+    await rig.healthy_are(["a", "b"])
+    assert driver.loops[2:] == driver.loops[:1]
+    assert (await rig.run_pod(ONE)).phase == "Running"
 
 
 async def test_where_hooks_run_and_in_what_order(rig):

@@ -1,14 +1,12 @@
-"""A driver that was written before a name meant anything to nodeplug keeps that name."""
-
-from dataclasses import dataclass
+"""A driver keeps the names that it sets in its class or on itself."""
 
 import pytest
 
 from nodeplug import Device, Driver, Edits
 
 
-class Released(Driver):
-    name = "released.example.com"
+class Own(Driver):
+    name = "own.example.com"
     Options = concurrency = node = hooks = groups = "mine"
 
     def discover(self):
@@ -23,48 +21,29 @@ class Released(Driver):
     detach = allocations = update_status = attach
 
 
-class InTheClass(Released):
+class InTheClass(Own):
     plugin = "mine"
 
 
-class InStart(Released):
+class InStart(Own):
     def start(self):
         self.plugin = "mine"
 
 
-class AMethod(Released):
+class AMethod(Own):
     def plugin(self):
         return "mine"
-
-
-class Vendor:
-    @property
-    def plugin(self):
-        return "mine"
-
-
-class Inherited(Released, Vendor):
-    pass
-
-
-def a_required_field():
-    @dataclass
-    class Field(Released):
-        plugin: str
-        port: int
-
-    return Field("mine", 1)
 
 
 @pytest.mark.kubelet(timeout=60)
 @pytest.mark.parametrize("api", ["device-plugin", "dra"])
-@pytest.mark.parametrize("make", [InTheClass, InStart, AMethod, Inherited, a_required_field])
+@pytest.mark.parametrize("make", [InTheClass, InStart, AMethod])
 def test_it_serves_with_its_own_names(kubelet, caplog, make, api):
     kubelet.serve(make(), api=api)
     if api == "dra":
-        pod = kubelet.run_pod(claims=[kubelet.create_claim(Released.name)])
+        pod = kubelet.run_pod(claims=[kubelet.create_claim(Own.name)])
     else:
-        pod = kubelet.run_pod({f"{Released.name}/r": 1})
+        pod = kubelet.run_pod({f"{Own.name}/r": 1})
     assert pod.env == {"PLUGIN": "mine"}
     kubelet.delete_pod(pod)
     assert "is not a hook" not in caplog.text

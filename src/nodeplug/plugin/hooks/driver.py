@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nodeplug.model.allocation import Allocation, Edits
-from nodeplug.model.conditional_hooks import is_needed
 from nodeplug.model.devices import CounterSet, Device, Resource
 from nodeplug.model.errors import DriverError
 from nodeplug.model.names import is_dns_subdomain
-from nodeplug.plugin.hooks.own_names import YieldingHandleAttribute
+from nodeplug.plugin.hooks.handle import HandleAttribute
 
 Discovered: TypeAlias = Device | CounterSet | Resource
 
@@ -89,7 +88,7 @@ class Driver:
     host_root: Path = Path("/")
     """Where this process sees the host's `/dev` and `/sys`. It is set before `start`."""
 
-    plugin = YieldingHandleAttribute()
+    plugin = HandleAttribute()
     """The running instance, from `start` on: its node, its directories and `allocations()`."""
 
     _on_rescan: Callable[[], None] | None = None
@@ -189,9 +188,9 @@ class Driver:
 
 
 def defines(driver: Driver, hook: str) -> bool:
-    """Whether the author wrote this hook, and needs it now."""
+    """Whether the author wrote this hook."""
     method = getattr(getattr(driver, hook), "__func__", None)
-    return method is not getattr(Driver, hook, NotImplemented) and is_needed(method, driver)
+    return method is not getattr(Driver, hook, NotImplemented)
 
 
 def is_network_driver(driver: Driver) -> bool:

@@ -17,8 +17,6 @@ Finish: TypeAlias = Callable[[Any], Any]
 _Outcome: TypeAlias = tuple[Any, BaseException | None]
 _Inbox: TypeAlias = queue.SimpleQueue[Callable[[], None] | None]
 
-_LAST_CHANCE_SECONDS = 0.25  # it may be the whole process that stood still, and not the loop
-
 
 class HookLoop:
     """The event loop of async hooks. They share it, so what `start` opens works in all of them."""
@@ -70,7 +68,6 @@ class Execution:
         self._work = work
         self._shared = shared
         self._task: asyncio.Task[Any] | None = None
-        self._news: queue.SimpleQueue[_Outcome | None] = queue.SimpleQueue()
 
     def run(self) -> None:
         try:
@@ -78,10 +75,6 @@ class Execution:
         except BaseException as error:
             self.error = error
         self.returned.set()
-
-    def stop_waiting_for_the_loop(self) -> None:
-        """If another hook has blocked the shared loop until now, use a temporary one."""
-        self._news.put(None)
 
     def cancel(self) -> bool:
         """Says whether that could be tried: nothing can interrupt a thread."""
@@ -93,33 +86,22 @@ class Execution:
     def _finish(self, returned: Any) -> Any:
         if not (inspect.isawaitable(returned) or isinstance(returned, AsyncIterable)):
             return returned
-        unclaimed, begun = threading.Lock(), threading.Event()
+        outcome: queue.SimpleQueue[_Outcome] = queue.SimpleQueue()
 
         def report(task: asyncio.Task[_Outcome]) -> None:
-            self._news.put((None, asyncio.CancelledError()) if task.cancelled() else task.result())
+            outcome.put((None, asyncio.CancelledError()) if task.cancelled() else task.result())
 
         def begin() -> None:
-            if unclaimed.acquire(blocking=False):
-                begun.set()
-                self._task = asyncio.create_task(self._complete(returned))
-                self._task.add_done_callback(report)
+            self._task = asyncio.create_task(self._complete(returned))
+            self._task.add_done_callback(report)
 
         self._shared.call_soon(begin)
-        while (outcome := self._news.get()) is None:
-            if not begun.wait(_LAST_CHANCE_SECONDS) and unclaimed.acquire(blocking=False):
-                log.warning(
-                    "an async hook runs on a temporary event loop, as another has blocked theirs. "
-                    "Fix: make blocking calls from a plain hook, or through asyncio.to_thread"
-                )
-                outcome = asyncio.run(self._complete(returned))
-                break
-        value, error = outcome
+        value, error = outcome.get()
         if error:
             raise error
         return value
 
     async def _complete(self, returned: Any) -> _Outcome:
-        self._task = asyncio.current_task()
         try:
             if isinstance(returned, AsyncIterable):
                 return [item async for item in returned], None

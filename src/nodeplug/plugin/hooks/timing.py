@@ -21,8 +21,6 @@ T = TypeVar("T")
 
 GIVE_TIMEOUTS = "give each call that it makes a timeout"
 
-_SHARE_OF_TIME_FOR_THE_LOOP = 0.75
-
 
 class HookTimeout(PrepareError):
     """A hook did not finish, or did not get its turn, while its caller could wait."""
@@ -78,7 +76,7 @@ class Stopwatch:
         self.unfinished.add(execution)
         self._metrics.add(RUNNING_HOOKS, work.hook)
         try:
-            if await self._ends_in_time(execution, turn):
+            if await self._ends_within(execution, turn, turn.allowance):
                 self._metrics.add(HOOK_CALLS, work.hook, "error" if execution.error else "ok")
             else:
                 self._metrics.add(HOOK_CALLS, work.hook, "timeout")
@@ -92,12 +90,6 @@ class Stopwatch:
 
     def close(self) -> None:
         self._threads.close()
-
-    async def _ends_in_time(self, execution: Execution, turn: Turn) -> bool:
-        if await self._ends_within(execution, turn, _SHARE_OF_TIME_FOR_THE_LOOP * turn.allowance):
-            return True
-        execution.stop_waiting_for_the_loop()
-        return await self._ends_within(execution, turn, turn.allowance)
 
     async def _sit_out(self, execution: Execution, work: Work[Any], turn: Turn) -> None:
         log.warning("%s, which is slow; it goes on", describe(turn, self._clock.now()))
