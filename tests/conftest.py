@@ -34,3 +34,12 @@ def scratch():
     path = Path(tempfile.mkdtemp(prefix="np", dir="/tmp")).resolve()
     yield path
     shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture
+def clean_environment(monkeypatch, tmp_path):
+    """A variable must not do the work of a flag or keyword that is ignored."""
+    names = "DOMAIN LISTEN LOG_LEVEL PLUGIN_DIRECTORY VERSION NODE_NAME KUBECONFIG"
+    for name in [*names.split(), "KUBERNETES_SERVICE_HOST", "KUBEBUILDER_ASSETS"]:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))

@@ -1,4 +1,5 @@
 import inspect
+import re
 import subprocess
 import sys
 
@@ -6,35 +7,16 @@ import pytest
 
 import nodeplug
 from nodeplug.cli.serve import command
+from tests.manual.samples import PROJECT
 
 
-def test_the_public_names():
-    assert dir(nodeplug) == [
-        "Allocation",
-        "ConfigError",
-        "CounterSet",
-        "Device",
-        "DeviceNode",
-        "Driver",
-        "DriverError",
-        "Edits",
-        "Hook",
-        "Mount",
-        "NetworkDriver",
-        "NodeplugError",
-        "PrepareError",
-        "Resource",
-        "Sandbox",
-        "ServeError",
-        "TemporaryError",
-        "Timeouts",
-        "Version",
-        "pci_attributes",
-        "serve",
-    ]
+def test_each_public_name_is_in_the_reference():
+    reference = (PROJECT / "docs/sdk.md").read_text()
+    assert dir(nodeplug) == sorted(nodeplug.__all__)
     for name in nodeplug.__all__:
         value = getattr(nodeplug, name)
         assert (value.__name__, bool(value.__doc__)) == (name, True)
+        assert re.search(rf"(# |`){name}\b", reference), name
     with pytest.raises(AttributeError):
         nodeplug.Plugin  # noqa: B018
 

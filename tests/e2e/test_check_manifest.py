@@ -12,7 +12,7 @@ from nodeplug.check import run
 from nodeplug.kube.manifests import read_manifest
 from tests.check import broken
 from tests.check.support import MANIFEST
-from tests.surface.running import free_address
+from tests.outside import free_address
 
 NODEPLUG = Path(sys.executable).with_name("nodeplug")
 ZERO = "{name: zero, groups: [{count: 2, paths: [{path: /dev/zero}]}]}"

@@ -11,11 +11,11 @@ import pytest
 import nodeplug
 from nodeplug import CounterSet, Device, DeviceNode, Edits, Resource, Timeouts, Version
 from nodeplug.kubelet import Kubelet, PodError
-from tests.surface.echo import Echo
-from tests.surface.running import SECONDS, free_address, scrape
+from tests.echo import Echo
+from tests.outside import SECONDS, free_address, scrape
 
 FOO = "example.ai/foo"
-pytestmark = pytest.mark.kubelet(timeout=SECONDS)
+pytestmark = [pytest.mark.kubelet(timeout=SECONDS), pytest.mark.usefixtures("clean_environment")]
 
 
 def driver_of(*discovered, edits=None, **settings):

@@ -9,10 +9,10 @@ import nodeplug
 from nodeplug.agent import load_agent
 from nodeplug.harness import Harness
 from nodeplug.kubelet import PodError
-from tests.surface.running import NODEPLUG, SECONDS, free_address, scrape
+from tests.outside import NODEPLUG, SECONDS, free_address, scrape
 
 FOO = "example.ai/foo"
-pytestmark = pytest.mark.kubelet(timeout=SECONDS)
+pytestmark = [pytest.mark.kubelet(timeout=SECONDS), pytest.mark.usefixtures("clean_environment")]
 
 
 class Cards(nodeplug.Driver):

@@ -10,15 +10,15 @@ from nodeplug import check
 from nodeplug.harness import Harness
 from nodeplug.kubelet import Container, Kubelet, Pod, PodError, Request, WaitTimeout
 from nodeplug.kubelet.apiserver import ApiError, EmbeddedApiServer
+from tests import echo
 from tests.check import broken
 from tests.check.support import GROWING_TIMEOUTS
-from tests.surface import echo
-from tests.surface.echo import Echo
-from tests.surface.running import SECONDS, free_address, scrape
+from tests.echo import Echo
+from tests.outside import SECONDS, free_address, scrape
 
 FOO, BAR = "example.ai/foo", "example.ai/bar"
 BRIEF = 0.01
-pytestmark = pytest.mark.kubelet(timeout=SECONDS)
+pytestmark = [pytest.mark.kubelet(timeout=SECONDS), pytest.mark.usefixtures("clean_environment")]
 
 
 def gives_up():

@@ -10,13 +10,14 @@ import pytest
 
 import nodeplug
 from nodeplug.harness import Harness
-from tests.surface import echo
-from tests.surface.running import FACTS, NODEPLUG, SECONDS, document, free_address, run, scrape
+from tests import echo
+from tests.outside import FACTS, NODEPLUG, SECONDS, document, free_address, run, scrape
 
 ECHO = f"{echo.__name__}:Echo"
 ECHO_FILE = f"{echo.__file__}:Echo"
 ENTRY = "{name: toy, groups: [{paths: [{path: /dev/toy}]}]}"
 UNSET = {"KUBECONFIG": "", "NODE_NAME": ""}  # which `spawn` would set
+pytestmark = pytest.mark.usefixtures("clean_environment")
 
 
 @pytest.fixture

@@ -1,59 +1,32 @@
-"""What shows only when something runs: JSON keys, log keys, metrics and events."""
+"""The JSON keys, log keys, metrics and event kinds that programs read are those in pinned.txt."""
 
-import asyncio
 import contextlib
 import json
-import socket
 import subprocess
-import sys
 import tempfile
-import urllib.request
 from pathlib import Path
 
-from click.testing import CliRunner
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from nodeplug.harness import Harness
 from nodeplug.kubelet import PodError
 from tests.doctor import fake_cluster
 from tests.doctor.fake_node import FakeNode
+from tests.outputs import driver
+from tests.outside import FACTS, NODEPLUG, SECONDS, document, free_address, scrape
 from tests.plugin.network.conftest import Wires
-from tests.surface import driver
-from tests.surface.declared import entry_point
 
-NODEPLUG = [sys.executable, "-m", "nodeplug"]
+pytestmark = pytest.mark.usefixtures("clean_environment")
+
 DRIVER = driver.__file__
 ENTRY = "{name: zero, groups: [{paths: [{path: /dev/zero}]}]}"
-FACTS = Path(__file__).parents[1] / "doctor/facts-v1.json"
 MANIFEST = f"--manifest={Path(__file__).with_name('pod.yaml')}"
-SECONDS = 60
+LINES = Path(__file__).with_name("pinned.txt").read_text().splitlines()
+PINNED = {line for line in LINES if line and not line.startswith("#")}
 
 # The keys inside these are the user's or Kubernetes', not ours.
 _MAPS = ("env", "annotations", "attributes", "capacity", "devices", "request", "response")
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
-
-
-async def scrape(address, path="/metrics"):
-    def get():
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{address}{path}", timeout=SECONDS) as response:
-            return response.read().decode()
-
-    return await asyncio.to_thread(get)
-
-
-def run(*arguments):
-    return CliRunner().invoke(entry_point("console_scripts"), [*map(str, arguments)])
-
-
-def document(command, *arguments):
-    result = run(command, "--json", *arguments)
-    assert result.stdout, (result.stderr, result.exception)
-    return json.loads(result.stdout)
 
 
 def _keys(head, *values):
@@ -95,10 +68,6 @@ def _status():
     with tempfile.TemporaryDirectory() as directory, FakeNode(Path(directory)) as node:
         node.api(fake_cluster.answers(cluster, forbidden=["deviceclasses"]))
         return document("status", f"--kubeconfig={node.kubeconfig}")
-
-
-def checks():
-    return (f"check {check['id']}" for check in document("check", "--list")["checks"])
 
 
 def _console():
@@ -181,3 +150,19 @@ async def events():
         await refusing.serve(driver.Sample(), wait=False)
         await refusing.wait_for_event("refused")
     return [f"event {event.kind}" for event in kubelet.events + refusing.events]
+
+
+def pinned(*heads):
+    return {line for line in PINNED if line.startswith(heads)}
+
+
+def test_the_keys_of_json_output():
+    assert set(documents()) == PINNED - pinned("json log ", "metric ", "event ")
+
+
+async def test_metrics_and_the_keys_of_logs():
+    assert set(await serving()) == pinned("json log ", "metric ")
+
+
+async def test_the_kinds_of_events():
+    assert set(await events()) == pinned("event ")
