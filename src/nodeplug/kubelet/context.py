@@ -63,12 +63,13 @@ class KubeletContext:
     runtime: CriRuntime
     tasks: Tasks
     pods: Mapping[str, Pod]  # by UID
+    terminating: Mapping[str, Pod]  # force-deleted, and still running
     advertised: set[str]  # the resource names on the Node object
-    remove_pod: Callable[[Pod], Awaitable[None]]
+    release_pod: Callable[[Pod], Awaitable[None]]
     before_first_admission: Callable[[], Awaitable[None]]
 
     def active_pods(self) -> set[str]:
-        return {uid for uid, pod in self.pods.items() if pod.phase in ("Pending", "Running")}
+        return {uid for uid, pod in self.pods.items() if pod.active}
 
     @property
     def plugin_directory(self) -> Path:

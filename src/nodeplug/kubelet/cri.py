@@ -58,7 +58,7 @@ class CriRuntime:
     async def _sandboxes(self, request: pb.ListPodSandboxRequest) -> pb.ListPodSandboxResponse:
         reply = pb.ListPodSandboxResponse()
         for pod in self._pods.values():
-            if pod.has_sandbox or any(state.created for state in pod.containers.values()):
+            if pod.has_sandbox or any(state.created_at for state in pod.containers.values()):
                 reply.items.add(
                     id=pod.uid,
                     metadata={"name": pod.name, "uid": pod.uid, "namespace": pod.namespace},
@@ -70,12 +70,15 @@ class CriRuntime:
         reply = pb.ListContainersResponse()
         for pod in self._pods.values():
             for name, state in pod.containers.items():
-                if state.created:
+                now = pb.CONTAINER_RUNNING if state.running else pb.CONTAINER_EXITED
+                wanted = not request.filter.HasField("state") or request.filter.state.state == now
+                if state.created_at and wanted:
                     reply.containers.add(
-                        id=f"{pod.uid}-{name}",
+                        id=f"{pod.uid}-{name}-{state.created_at}",
                         pod_sandbox_id=pod.uid,
                         metadata={"name": name},
-                        state=pb.CONTAINER_RUNNING if state.running else pb.CONTAINER_EXITED,
+                        state=now,
+                        created_at=state.created_at,
                         labels={POD_UID_LABEL: pod.uid},
                     )
         return reply

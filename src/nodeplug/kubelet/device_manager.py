@@ -1,6 +1,13 @@
-"""The device manager: which container gets which devices, and the calls that go with that."""
+"""The device manager: which container gets which devices, and the calls that go with that.
 
-from collections.abc import Callable, Collection
+As upstream's ManagerImpl, it keeps two accounts: the pods' entries (`podDevices`), written once
+Allocate has answered, and the devices in use (`allocatedDevices`), reserved when they are picked.
+Rebuilding the second from the first during an Allocate loses that reservation, and the device can
+then go to a second pod (kubernetes#137534).
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
 
 from nodeplug.host import layout
 from nodeplug.kube import releases
@@ -15,6 +22,7 @@ from nodeplug.wire.messages import deviceplugin_pb2 as pb
 from nodeplug.wire.methods import ALLOCATE, GET_PREFERRED_ALLOCATION, PRE_START_CONTAINER
 
 _PRE_START_SECONDS = 30
+_KEEPS_RESERVATIONS_FROM = 38  # the minor version that mends kubernetes#137534
 
 
 class DeviceManager:
@@ -26,6 +34,8 @@ class DeviceManager:
         self._checkpoint = context.plugin_directory / layout.DEVICE_CHECKPOINT
         saved = checkpoints.load_devices(self._checkpoint)
         self._assignments = saved.pod_device_entries
+        self._reserved: set[tuple[str, str]] = set()  # for the Allocate that is under way
+        self._allocated = self._count_allocated()
         for name in saved.registered_devices:
             self.plugins.restore(name)
 
@@ -42,10 +52,12 @@ class DeviceManager:
             held.resource_name == name for held in self._assignments
         )
 
-    def release_unused(self) -> None:
-        """There is no call for this: a plugin never learns that a device is free."""
+    def update_allocated_devices(self) -> None:
+        """Free the devices of pods that have ended. No call tells a plugin of that."""
         active = self._active_pods()
-        self._assignments = [held for held in self._assignments if held.pod_uid in active]
+        if any(held.pod_uid not in active for held in self._assignments):
+            self._assignments = [held for held in self._assignments if held.pod_uid in active]
+            self._allocated = self._count_allocated()
 
     async def admit(self, pod: Pod) -> None:
         """No call here has a deadline, so a plugin that hangs stops all admission."""
@@ -54,11 +66,12 @@ class DeviceManager:
             for name, count in container.resources.items():
                 if not self.manages(name):
                     continue
-                self.release_unused()
+                self.update_allocated_devices()
                 spare = reusable.setdefault(name, set())
                 if self._needs_allocation(pod, container, name):
                     ids = await self._pick(self.plugins.resources[name], count, spare, pod.numa)
-                    await self._allocate(pod, container, name, ids)
+                    with self._reserving(name, ids):
+                        await self._allocate(pod, container, name, ids)
                 held = self.assignments(pod, container).get(name)
                 change = spare.update if container.init else spare.difference_update
                 change(held.ids if held else ())
@@ -76,6 +89,25 @@ class DeviceManager:
                     raise Failure(
                         f"device plugin PreStartContainer rpc failed with err: {error}"
                     ) from None
+
+    def _count_allocated(self) -> set[tuple[str, str]]:
+        """By resource and ID."""
+        held = {(each.resource_name, id) for each in self._assignments for id in each.ids}
+        return held | self._reserved
+
+    @contextlib.contextmanager
+    def _reserving(self, name: str, ids: list[str]) -> Iterator[None]:
+        picked = {(name, id) for id in ids}
+        self._allocated |= picked
+        if self._version.minor >= _KEEPS_RESERVATIONS_FROM:
+            self._reserved = picked
+        try:
+            yield
+        except Failure:
+            self._reserved = set()
+            self._allocated = self._count_allocated()
+            raise
+        self._reserved = set()
 
     def _needs_allocation(self, pod: Pod, container: Container, name: str) -> bool:
         held = self.assignments(pod, container).get(name)
@@ -103,9 +135,7 @@ class DeviceManager:
         needed = count - len(chosen)
         if not needed:
             return chosen
-        held = (a for a in self._assignments if a.resource_name == resource.name)
-        in_use = {id for assignment in held for id in assignment.ids}
-        free = [id for id in resource.healthy if id not in in_use]
+        free = [id for id in resource.healthy if (resource.name, id) not in self._allocated]
         if len(free) < needed:
             raise Failure(
                 f"requested number of devices unavailable for {resource.name}. "

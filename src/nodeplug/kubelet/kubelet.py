@@ -1,6 +1,7 @@
 """The embedded kubelet as a test sees it: plugins, claims and pods, and waiting for them."""
 
 import functools
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -337,8 +338,9 @@ class Kubelet:
 
     async def wait_for_pod(self, pod: Pod, *, timeout: float | None = None) -> Pod:
         """Until it runs. Raises PodError if it is rejected, or an attempt to start it fails."""
-        if pod.deleted:
-            raise ConfigError(f"pod {pod.name} has been deleted", "run another")
+        if pod.ending:
+            how = "been deleted" if pod.deleted else "finished"
+            raise ConfigError(f"pod {pod.name} has {how}", "run another")
         staying = [container.name for container in pod.spec if not container.init]
         await self._wait(
             lambda: pod.reason or all(pod.containers[name].running for name in staying),
@@ -367,22 +369,42 @@ class Kubelet:
         return await self.retry_pod(pod, timeout=timeout)
 
     async def delete_pod(
-        self, pod: Pod, *, force: bool = False, timeout: float | None = None
+        self, pod: Pod, *, force: bool = False, grace: float = 0, timeout: float | None = None
     ) -> None:
-        """Wait until it is gone, unless forced. Raises PodError if unpreparing a claim fails."""
+        """Wait until it is gone. Raises PodError if unpreparing a claim fails.
+
+        By force it goes at once, while its containers run on for `grace` seconds of the clock.
+        """
+        if not 0 <= grace < math.inf or (grace and not force):
+            raise ConfigError(
+                f"the grace period is {grace} s", "give it 0 or more seconds, with force=True"
+            )
         pod.deleted = True
         if pod.uid not in self.node.pods:
             return
+        if grace and pod.has_sandbox:
+            self.node.run_on(pod, grace)
         self.node.sync_pod(pod)
-        if force or pod.phase == "Failed":
+        if force or not pod.active:
             await self.node.remove_pod(pod)
-            return
-        await self._wait(
-            lambda: pod.uid not in self.node.pods or pod.reason == UNPREPARE_FAILED,
-            f"pod {pod.name} to go",
-            timeout,
-        )
-        if pod.uid in self.node.pods:
+        else:
+            await self._wait_for_end(pod, lambda: pod.uid not in self.node.pods, "go", timeout)
+
+    async def finish_pod(self, pod: Pod, *, timeout: float | None = None) -> None:
+        """Its containers exit, as a Job's do. It stays, Succeeded, until it is deleted."""
+        if pod.deleted or not (pod.finished or pod.phase == "Running"):
+            raise ConfigError(f"pod {pod.name} is not running", "finish one that run_pod returned")
+        pod.finished = True
+        pod.stop_containers()
+        self.node.sync_pod(pod)
+        await self._wait_for_end(pod, lambda: not pod.active, "finish", timeout)
+
+    async def _wait_for_end(
+        self, pod: Pod, ended: Callable[[], bool], verb: str, timeout: float | None
+    ) -> None:
+        what = f"pod {pod.name} to {verb}"
+        await self._wait(lambda: ended() or pod.reason == UNPREPARE_FAILED, what, timeout)
+        if not ended():
             raise PodError(pod)
 
     async def _wait(self, check: Condition[T], what: str, timeout: float | None) -> T:

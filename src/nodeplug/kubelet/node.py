@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 import uuid
+from collections import ChainMap
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
@@ -83,7 +84,9 @@ class Node:
         self.journal.troubles.append(lambda: "" if self.run else "the kubelet is stopped")
         self.nri = NriRuntime(self.root, self.clock, self.journal)
         self.pods: dict[str, Pod] = {}
-        self.runtime = CriRuntime(self.root, self.pods)
+        self._terminating: dict[str, Pod] = {}  # force-deleted, and still running
+        self._grace_periods = Tasks(self.journal.fail)
+        self.runtime = CriRuntime(self.root, ChainMap(self.pods, self._terminating))
         self.run: KubeletRun | None = None
         self.controllers = Controllers(self)
         self.cleanup = contextlib.AsyncExitStack()
@@ -165,9 +168,11 @@ class Node:
         self.nri.lose_sandboxes()
         for spec in self.cdi_directory.glob("*"):
             remove(spec)
+        while self._terminating:
+            self._terminating.popitem()[1].stop_containers()
         for pod in self.pods.values():
             pod.stop_containers()
-            if pod.phase != "Failed":
+            if pod.active:
                 pod.phase, pod.reason, pod.message = "Pending", "", ""
 
     def refuse_a_namesake(self, pod: Pod) -> None:
@@ -179,7 +184,7 @@ class Node:
             raise ConfigError(f"Kubernetes {self.version} has no sidecars", "choose 1.29 or newer")
 
     def fits(self, pod: Pod) -> bool:
-        others = (other.demand for other in self.pods.values() if other.phase != "Failed")
+        others = (other.demand for other in self.pods.values() if other.active)
         total = sum(others, pod.demand)
         resources = self.run.devices.plugins.resources if self.run else {}
         return all(
@@ -231,11 +236,41 @@ class Node:
         if self.run:
             self.run.workers.wake(pod)
 
+    def run_on(self, pod: Pod, seconds: float) -> None:
+        """The runtime keeps a force-deleted pod's containers, whatever becomes of the kubelet."""
+
+        async def stop_later() -> None:
+            await self.clock.sleep(seconds)
+            pod.stop_containers()
+            await self.nri.stop_sandbox(pod)
+            if self._terminating.pop(pod.uid, None):
+                self.journal.emit("pod", message=f"{pod.name} stopped")
+                self.sync_pod(pod)
+
+        self._terminating[pod.uid] = pod
+        self._grace_periods.spawn(stop_later())
+
     async def remove_pod(self, pod: Pod) -> None:
+        await self._release_claims(pod)
+        self._forget(pod)
+
+    async def _release_pod(self, pod: Pod) -> None:
+        """The kubelet is done with it. One that has only finished stays until it is deleted."""
+        await self._release_claims(pod)
+        if pod.active:
+            pod.phase = "Succeeded"
+        if pod.deleted:
+            self._forget(pod)
+        else:
+            self.journal.emit("pod", message=f"{pod.name} {pod.phase}")
+
+    async def _release_claims(self, pod: Pod) -> None:
         if self._scheduler:
             for claim in pod.claims:
                 with contextlib.suppress(ApiError):  # a stale reservation hinders no other pod
                     await self._scheduler.release(claim, pod.uid)
+
+    def _forget(self, pod: Pod) -> None:
         if self.pods.pop(pod.uid, None):
             self.journal.emit("pod", message=f"{pod.name} deleted")
 
@@ -245,6 +280,7 @@ class Node:
 
     async def _shut_down(self) -> None:
         await self.stop_kubelet()
+        await self._grace_periods.close()
         await self.nri.stop()
         self.nri.lose_sandboxes()
         for socket in self._own_sockets():
@@ -332,7 +368,8 @@ class Node:
             tasks=Tasks(self.journal.fail),
             pods=self.pods,
             advertised=self._advertised,
-            remove_pod=self.remove_pod,
+            terminating=self._terminating,
+            release_pod=self._release_pod,
             before_first_admission=self._before_first_admission,
         )
 

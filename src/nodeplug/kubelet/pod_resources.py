@@ -23,6 +23,7 @@ class PodResources:
         admitted: Collection[str],
     ) -> None:
         self._version = version = context.version
+        self._journal = context.journal
         self._devices = devices
         self._dra = dra if version.has(releases.LISTS_CLAIMS_IN_POD_RESOURCES) else None
         self._pods = context.pods.values()
@@ -35,7 +36,8 @@ class PodResources:
             self.routes.append(server.unary(GET_POD_RESOURCES, self._get))
 
     async def _list(self, request: pb.ListPodResourcesRequest) -> pb.ListPodResourcesResponse:
-        self._devices.release_unused()
+        self._devices.update_allocated_devices()
+        self._journal.emit("pod-resources", call=LIST_POD_RESOURCES.name)
         listed = [self._pod(pod) for pod in self._pods if pod.uid in self._admitted]
         return pb.ListPodResourcesResponse(pod_resources=listed)
 

@@ -26,7 +26,7 @@ class PodWorkers:
         self._queue: asyncio.Queue[Pod] = asyncio.Queue()
         self._wakers: dict[str, asyncio.Event] = {}
         # The node's pods are admitted again, after a pause unless all their containers run.
-        waiting = [pod for pod in context.pods.values() if pod.phase != "Failed" or pod.deleted]
+        waiting = [pod for pod in context.pods.values() if pod.active or pod.deleted]
         self._pauses = not all(c.running for pod in waiting for c in pod.containers.values())
         for pod in waiting:
             self.add(pod)
@@ -41,7 +41,7 @@ class PodWorkers:
         """Sync the pod now, as any update of it makes the kubelet do."""
         if waker := self._wakers.get(pod.uid):
             waker.set()
-        elif pod.phase == "Failed" and pod.deleted:
+        elif not pod.active and pod.deleted:
             self._spawn_worker(pod)
 
     async def _admit_all(self) -> None:
@@ -50,7 +50,7 @@ class PodWorkers:
         while True:
             pod = await self._queue.get()
             # Even a rejected pod needs a worker to remove it, and admission may outlast a deletion.
-            if pod.deleted or await self._admit(pod) or pod.deleted:
+            if pod.ending or await self._admit(pod) or pod.ending:
                 self._spawn_worker(pod)
 
     async def _admit(self, pod: Pod) -> bool:
@@ -81,19 +81,20 @@ class PodWorkers:
 
     async def _work(self, pod: Pod, waker: asyncio.Event) -> None:
         clock = self._context.clock
-        while not pod.deleted:
+        while not pod.ending:
             waker.clear()
             await clock.wait(waker, await self._sync(pod))
+        while pod.uid in self._context.terminating:
+            waker.clear()
+            await waker.wait()
         pod.stop_containers()
         await self._context.nri.stop_sandbox(pod)
         waker.clear()
         while not await self._unprepare(pod):
             await clock.wait(waker, _BACKOFF_SECONDS)
             waker.clear()
-        if pod.phase != "Failed":
-            pod.phase = "Succeeded"
         self.admitted.discard(pod.uid)
-        await self._context.remove_pod(pod)
+        await self._context.release_pod(pod)
         del self._wakers[pod.uid]
 
     async def _sync(self, pod: Pod) -> float | None:
@@ -120,7 +121,7 @@ class PodWorkers:
                 return _BACKOFF_SECONDS
         pod.has_sandbox = True
         for container in stopped:
-            if pod.deleted or not await self._start_container(pod, container):
+            if pod.ending or not await self._start_container(pod, container):
                 return _BACKOFF_SECONDS
         if stopped:
             pod.phase = "Running"

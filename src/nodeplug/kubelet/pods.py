@@ -68,7 +68,7 @@ class ContainerState:
     cdi_devices: list[str] = field(default_factory=list)
     hooks: list[Hook] = field(default_factory=list)  # which are not run
     groups: list[int] = field(default_factory=list)
-    created: bool = field(default=False, init=False, repr=False, compare=False)
+    created_at: int = field(default=0, init=False, repr=False, compare=False)  # as time.time_ns
 
 
 @dataclass(eq=False)
@@ -88,6 +88,7 @@ class Pod:
     initialized: set[str] = field(default_factory=set, repr=False)  # init containers that ended
     host_network: bool = field(default=False, repr=False, kw_only=True)
     network_namespace: str | None = field(default=None, init=False, repr=False)  # once NRI names it
+    finished: bool = field(default=False, init=False, repr=False)  # its containers exited for good
     containers: dict[str, ContainerState] = field(init=False, repr=False)
     own_claims: Sequence[Claim] = field(default=(), init=False, repr=False)  # used or not
 
@@ -104,6 +105,14 @@ class Pod:
         self.initialized.clear()
         for state in self.containers.values():
             state.running = False
+
+    @property
+    def active(self) -> bool:
+        return self.phase in ("Pending", "Running")
+
+    @property
+    def ending(self) -> bool:
+        return self.deleted or self.finished
 
     @property
     def claims(self) -> list[Claim]:

@@ -1,5 +1,6 @@
 """The container runtime's part: from the plugins' answers to what a container sees."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
@@ -26,7 +27,7 @@ def create_container(
 ) -> ContainerState:
     """`prepared` holds the container's DRA devices, by driver."""
     container = ContainerState()
-    container.created = True
+    container.created_at = time.time_ns()
     for driver, devices in prepared.items():
         container.devices[driver] = list(dict.fromkeys(device.device_name for device in devices))
         container.cdi_devices += [name for device in devices for name in device.cdi_device_ids]

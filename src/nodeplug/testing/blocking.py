@@ -143,6 +143,7 @@ class BlockingHarness(Blocking):
     wait_for_pod = _typed(Harness.wait_for_pod)
     retry_pod = _typed(Harness.retry_pod)
     delete_pod = _typed(Harness.delete_pod)
+    finish_pod = _typed(Harness.finish_pod)
     wait_for_resource = _typed(Harness.wait_for_resource)
     wait_for_driver = _typed(Harness.wait_for_driver)
     wait_for_event = _typed(Harness.wait_for_event)

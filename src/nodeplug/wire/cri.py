@@ -36,6 +36,7 @@ class Container(NamedTuple):
     pod_uid: str
     name: str
     state: pb.ContainerState
+    created: float  # seconds of wall time
 
 
 class _CrioConfig(msgspec.Struct, rename="pascal"):
@@ -80,10 +81,20 @@ class RuntimeClient(RpcClient):
         reply = await self.call(methods.LIST_SANDBOXES, timeout=self._seconds)
         return [Sandbox(s.id, s.metadata.uid, s.state == pb.SANDBOX_READY) for s in reply.items]
 
-    async def containers(self) -> list[Container]:
-        reply = await self.call(methods.LIST_CONTAINERS, timeout=self._seconds)
+    async def containers(self, *, running: bool = False) -> list[Container]:
+        """All that the runtime still knows, or only those that run."""
+        request = pb.ListContainersRequest()
+        if running:
+            request.filter.state.state = pb.CONTAINER_RUNNING
+        reply = await self.call(methods.LIST_CONTAINERS, request, timeout=self._seconds)
         return [
-            Container(each.id, each.labels.get(POD_UID_LABEL, ""), each.metadata.name, each.state)
+            Container(
+                each.id,
+                each.labels.get(POD_UID_LABEL, ""),
+                each.metadata.name,
+                each.state,
+                each.created_at / 1e9,
+            )
             for each in reply.containers
         ]
 

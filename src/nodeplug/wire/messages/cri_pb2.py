@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n nodeplug/wire/messages/cri.proto\x12\x0cnodeplug.cri\"\x10\n\x0eVersionRequest\"@\n\x0fVersionResponse\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\" \n\rStatusRequest\x12\x0f\n\x07verbose\x18\x01 \x01(\x08\"s\n\x0eStatusResponse\x12\x34\n\x04info\x18\x02 \x03(\x0b\x32&.nodeplug.cri.StatusResponse.InfoEntry\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"B\n\x12PodSandboxMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\"z\n\nPodSandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x32\n\x08metadata\x18\x02 \x01(\x0b\x32 .nodeplug.cri.PodSandboxMetadata\x12,\n\x05state\x18\x03 \x01(\x0e\x32\x1d.nodeplug.cri.PodSandboxState\"\x17\n\x15ListPodSandboxRequest\"A\n\x16ListPodSandboxResponse\x12\'\n\x05items\x18\x01 \x03(\x0b\x32\x18.nodeplug.cri.PodSandbox\"!\n\x11\x43ontainerMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xf3\x01\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0epod_sandbox_id\x18\x02 \x01(\t\x12\x31\n\x08metadata\x18\x03 \x01(\x0b\x32\x1f.nodeplug.cri.ContainerMetadata\x12+\n\x05state\x18\x06 \x01(\x0e\x32\x1c.nodeplug.cri.ContainerState\x12\x33\n\x06labels\x18\x08 \x03(\x0b\x32#.nodeplug.cri.Container.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x17\n\x15ListContainersRequest\"E\n\x16ListContainersResponse\x12+\n\ncontainers\x18\x01 \x03(\x0b\x32\x17.nodeplug.cri.Container*:\n\x0fPodSandboxState\x12\x11\n\rSANDBOX_READY\x10\x00\x12\x14\n\x10SANDBOX_NOTREADY\x10\x01*k\n\x0e\x43ontainerState\x12\x15\n\x11\x43ONTAINER_CREATED\x10\x00\x12\x15\n\x11\x43ONTAINER_RUNNING\x10\x01\x12\x14\n\x10\x43ONTAINER_EXITED\x10\x02\x12\x15\n\x11\x43ONTAINER_UNKNOWN\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n nodeplug/wire/messages/cri.proto\x12\x0cnodeplug.cri\"\x10\n\x0eVersionRequest\"@\n\x0fVersionResponse\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\" \n\rStatusRequest\x12\x0f\n\x07verbose\x18\x01 \x01(\x08\"s\n\x0eStatusResponse\x12\x34\n\x04info\x18\x02 \x03(\x0b\x32&.nodeplug.cri.StatusResponse.InfoEntry\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"B\n\x12PodSandboxMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\"z\n\nPodSandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x32\n\x08metadata\x18\x02 \x01(\x0b\x32 .nodeplug.cri.PodSandboxMetadata\x12,\n\x05state\x18\x03 \x01(\x0e\x32\x1d.nodeplug.cri.PodSandboxState\"\x17\n\x15ListPodSandboxRequest\"A\n\x16ListPodSandboxResponse\x12\'\n\x05items\x18\x01 \x03(\x0b\x32\x18.nodeplug.cri.PodSandbox\"!\n\x11\x43ontainerMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x87\x02\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0epod_sandbox_id\x18\x02 \x01(\t\x12\x31\n\x08metadata\x18\x03 \x01(\x0b\x32\x1f.nodeplug.cri.ContainerMetadata\x12+\n\x05state\x18\x06 \x01(\x0e\x32\x1c.nodeplug.cri.ContainerState\x12\x12\n\ncreated_at\x18\x07 \x01(\x03\x12\x33\n\x06labels\x18\x08 \x03(\x0b\x32#.nodeplug.cri.Container.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"B\n\x13\x43ontainerStateValue\x12+\n\x05state\x18\x01 \x01(\x0e\x32\x1c.nodeplug.cri.ContainerState\"C\n\x0f\x43ontainerFilter\x12\x30\n\x05state\x18\x02 \x01(\x0b\x32!.nodeplug.cri.ContainerStateValue\"F\n\x15ListContainersRequest\x12-\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x1d.nodeplug.cri.ContainerFilter\"E\n\x16ListContainersResponse\x12+\n\ncontainers\x18\x01 \x03(\x0b\x32\x17.nodeplug.cri.Container*:\n\x0fPodSandboxState\x12\x11\n\rSANDBOX_READY\x10\x00\x12\x14\n\x10SANDBOX_NOTREADY\x10\x01*k\n\x0e\x43ontainerState\x12\x15\n\x11\x43ONTAINER_CREATED\x10\x00\x12\x15\n\x11\x43ONTAINER_RUNNING\x10\x01\x12\x14\n\x10\x43ONTAINER_EXITED\x10\x02\x12\x15\n\x11\x43ONTAINER_UNKNOWN\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,10 +25,10 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STATUSRESPONSE_INFOENTRY']._serialized_options = b'8\001'
   _globals['_CONTAINER_LABELSENTRY']._options = None
   _globals['_CONTAINER_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_PODSANDBOXSTATE']._serialized_start=946
-  _globals['_PODSANDBOXSTATE']._serialized_end=1004
-  _globals['_CONTAINERSTATE']._serialized_start=1006
-  _globals['_CONTAINERSTATE']._serialized_end=1113
+  _globals['_PODSANDBOXSTATE']._serialized_start=1150
+  _globals['_PODSANDBOXSTATE']._serialized_end=1208
+  _globals['_CONTAINERSTATE']._serialized_start=1210
+  _globals['_CONTAINERSTATE']._serialized_end=1317
   _globals['_VERSIONREQUEST']._serialized_start=50
   _globals['_VERSIONREQUEST']._serialized_end=66
   _globals['_VERSIONRESPONSE']._serialized_start=68
@@ -50,11 +50,15 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CONTAINERMETADATA']._serialized_start=569
   _globals['_CONTAINERMETADATA']._serialized_end=602
   _globals['_CONTAINER']._serialized_start=605
-  _globals['_CONTAINER']._serialized_end=848
-  _globals['_CONTAINER_LABELSENTRY']._serialized_start=803
-  _globals['_CONTAINER_LABELSENTRY']._serialized_end=848
-  _globals['_LISTCONTAINERSREQUEST']._serialized_start=850
-  _globals['_LISTCONTAINERSREQUEST']._serialized_end=873
-  _globals['_LISTCONTAINERSRESPONSE']._serialized_start=875
-  _globals['_LISTCONTAINERSRESPONSE']._serialized_end=944
+  _globals['_CONTAINER']._serialized_end=868
+  _globals['_CONTAINER_LABELSENTRY']._serialized_start=823
+  _globals['_CONTAINER_LABELSENTRY']._serialized_end=868
+  _globals['_CONTAINERSTATEVALUE']._serialized_start=870
+  _globals['_CONTAINERSTATEVALUE']._serialized_end=936
+  _globals['_CONTAINERFILTER']._serialized_start=938
+  _globals['_CONTAINERFILTER']._serialized_end=1005
+  _globals['_LISTCONTAINERSREQUEST']._serialized_start=1007
+  _globals['_LISTCONTAINERSREQUEST']._serialized_end=1077
+  _globals['_LISTCONTAINERSRESPONSE']._serialized_start=1079
+  _globals['_LISTCONTAINERSRESPONSE']._serialized_end=1148
 # @@protoc_insertion_point(module_scope)
