@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 
 from nodeplug.check import Hardware
+from nodeplug.check.filesystem import NodeFilesystem, remove_tree
 from nodeplug.check.options import CheckOptions, Limits
 from nodeplug.check.runner import run_checks
-from nodeplug.check.site import Site, remove_tree
 from tests.check import broken
 from tests.kubelet.manifests import thing
 
@@ -243,7 +243,7 @@ async def check(scratch, plugin, fault, checks, limits=PATIENT, **options):
     options = CheckOptions(tuple(broken.command(plugin, fault)), limits, tuple(checks), **options)
     (directory := scratch / "s").mkdir()
     try:
-        return await run_checks(options, Site(directory), lambda progress: None)
+        return await run_checks(options, NodeFilesystem(directory), lambda progress: None)
     finally:
         remove_tree(directory)
 

@@ -5,9 +5,9 @@ import pytest
 
 from nodeplug.check import run
 from nodeplug.check.baseline import parse_baseline, read_baseline
+from nodeplug.check.errors import UsageError
 from nodeplug.check.formats import as_json, as_junit, as_markdown
-from nodeplug.check.options import UsageError
-from nodeplug.check.results import HALTED
+from nodeplug.check.report import HALTED
 from tests.check import broken
 from tests.check.support import SHELL, STORED_BASELINE, nodeplug_check, report_of
 

@@ -4,7 +4,8 @@ import pytest
 import yaml
 
 from nodeplug.check.claim_file import with_claim_file
-from nodeplug.check.options import CheckOptions, UsageError
+from nodeplug.check.errors import UsageError
+from nodeplug.check.options import CheckOptions
 from tests.check.broken import DRIVER
 from tests.check.faults import ANY_DEVICE, DEVICE, DRA, PATIENT, check
 from tests.kubelet.manifests import claim, pod, request, template, thing

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from nodeplug.check import Hardware, run, supervisor
-from nodeplug.check.messages import NoNamespace
+from nodeplug.check.supervisor import NoNamespace
 from nodeplug.model.errors import ConfigError
 from tests.check import broken
 from tests.check.support import GROWING_TIMEOUTS, SHELL, nodeplug_check

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from nodeplug.check import Hardware
-from nodeplug.check.catalogue import CHECKS
+from nodeplug.check.checks import CHECKS
+from nodeplug.check.context import CheckContext
+from nodeplug.check.errors import Abort
+from nodeplug.check.filesystem import NodeFilesystem
 from nodeplug.check.options import CheckOptions, Limits
-from nodeplug.check.scene import Scene
-from nodeplug.check.site import Site
-from nodeplug.check.verdicts import Broken
 from tests.check import broken
 from tests.check.faults import CASES, DEVICE, DRA, PATIENT, assert_found, check, growing_limits
 
@@ -54,26 +54,26 @@ async def test_a_crash_in_one_check_does_not_spoil_the_next(scratch):
 
 async def test_an_exit_between_checks_is_not_hidden_by_a_restart(scratch):
     options = CheckOptions(tuple(broken.command(DEVICE)), PATIENT, ())
-    async with contextlib.aclosing(Scene(options, Site(scratch))) as scene:
-        await scene.open()
-        await scene.program.aclose()
-        with pytest.raises(Broken, match="by itself"):
-            await scene.ready()
+    async with contextlib.aclosing(CheckContext(options, NodeFilesystem(scratch))) as context:
+        await context.open()
+        await context.program.aclose()
+        with pytest.raises(Abort, match="by itself"):
+            await context.ready()
 
 
 async def test_a_crash_loop_is_not_taken_for_an_answer_to_the_kubelet(scratch):
     fuse = scratch / "fuse"
     script = f"until rm {fuse}; do sleep 0.02; done; exit 3"
     options = CheckOptions(("sh", "-c", script), replace(PATIENT, idle=30), ())
-    async with contextlib.aclosing(Scene(options, Site(scratch))) as scene:
-        await scene.open()
-        first = scene.program
+    async with contextlib.aclosing(CheckContext(options, NodeFilesystem(scratch))) as context:
+        await context.open()
+        first = context.program
         fuse.touch()
-        assert await scene.until(lambda: not first.running, 30)
-        recovery = asyncio.create_task(scene.recover(0, "a kubelet restart"))
-        assert await scene.until(lambda: scene.program is not first, 30)
+        assert await context.until(lambda: not first.running, 30)
+        recovery = asyncio.create_task(context.recover(0, "a kubelet restart"))
+        assert await context.until(lambda: context.program is not first, 30)
         fuse.touch()
-        with pytest.raises(Broken, match="exited with status 3 by itself"):
+        with pytest.raises(Abort, match="exited with status 3 by itself"):
             await recovery
 
 

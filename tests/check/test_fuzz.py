@@ -10,8 +10,8 @@ import pytest
 
 from nodeplug.apiserver.embedded import EmbeddedApiServer
 from nodeplug.check.baseline import parse_baseline, read_baseline
-from nodeplug.check.deployed.workload import read_workload
 from nodeplug.check.formats import as_junit, as_markdown
+from nodeplug.check.manifest.workload import read_workload
 from nodeplug.kube.manifests import objects_in, read_manifest
 from nodeplug.model.errors import ConfigError
 from tests import fuzzing

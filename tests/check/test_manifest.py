@@ -3,9 +3,8 @@
 import pytest
 
 from nodeplug.check import run
-from nodeplug.check.deployed.values import POD_UID
-from nodeplug.check.deployed.workload import read_workload
-from nodeplug.check.options import UsageError
+from nodeplug.check.errors import UsageError
+from nodeplug.check.manifest.workload import POD_UID, read_workload
 from nodeplug.kube.manifests import read_manifest
 from tests.check.support import MANIFEST, nodeplug_check
 

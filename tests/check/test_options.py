@@ -1,7 +1,8 @@
 import pytest
 
 from nodeplug.check import Hardware, run
-from nodeplug.check.options import UsageError, plain_parameters
+from nodeplug.check.errors import UsageError
+from nodeplug.check.options import plain_parameters
 
 
 def test_parameters_that_expand_without_end_are_refused():

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from nodeplug.check import Hardware, run
-from nodeplug.check.catalogue import CHECKS
+from nodeplug.check.checks import CHECKS
 from tests.check import broken, faults
 from tests.check.faults import ANY_DEVICE
 from tests.e2e.needs import require

@@ -4,7 +4,7 @@ import re
 import textwrap
 from pathlib import Path
 
-from nodeplug.check.catalogue import CHECKS
+from nodeplug.check.checks import CHECKS
 
 PAGE = Path(__file__).parents[2] / "docs/checks.md"
 

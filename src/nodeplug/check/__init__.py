@@ -4,8 +4,8 @@
 program and the checks. It meets the program only on the wire, and never imports the SDK.
 """
 
-from nodeplug.check.hardware import Hardware
-from nodeplug.check.results import Report, Result, Status
+from nodeplug.check.filesystem import Hardware
+from nodeplug.check.report import Report, Result, Status
 from nodeplug.check.supervisor import run
 
 __all__ = ["Hardware", "Report", "Result", "Status", "run"]

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nodeplug.check.options import UsageError
-from nodeplug.check.results import HALTED, Report, Result
+from nodeplug.check.errors import UsageError
+from nodeplug.check.report import HALTED, Report, Result
 from nodeplug.host.files import write_atomically
 from nodeplug.host.text import decode
 from nodeplug.kube.releases import Release
@@ -113,7 +113,7 @@ def _having(status: str, results: dict[str, Result]) -> tuple[str, ...]:
 
 def why_incomplete(report: Report) -> str:
     """A failure that ends a run is never accepted, as the other checks would go unseen for good."""
-    from nodeplug.check.catalogue import GATES  # the worker imports this before it may import grpc
+    from nodeplug.check.checks import GATES  # the worker imports this before it may import grpc
 
     if stopped := {result.id for result in report.having("fail")} & {gate.id for gate in GATES}:
         return f"{stopped.pop()} failed"
@@ -162,7 +162,7 @@ def write_baseline(path: Path, baseline: Baseline) -> None:
 
 
 def _entry(line: str) -> Entry | None:
-    from nodeplug.check.catalogue import GATES, select
+    from nodeplug.check.checks import GATES, select
 
     if not line or line.startswith("#"):
         return None

@@ -1,15 +1,26 @@
-"""The file of `--claim`: a driver's parameters, or a manifest."""
+"""The file of `--claim`, which holds a driver's parameters or a manifest, and the requests from it.
 
+Many drivers refuse a claim without their configuration, or publish devices that only a selector
+makes usable. So the checks' own claims are modelled on the user's.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nodeplug.apiserver.kinds import Features
-from nodeplug.check.options import CheckOptions, UsageError, plain_parameters
+from nodeplug.check.errors import UsageError
+from nodeplug.check.options import CheckOptions, plain_parameters
 from nodeplug.kube.conversion import GROUP
 from nodeplug.kube.manifests import objects_in, read_documents
-from nodeplug.kube.objects import at
+from nodeplug.kube.objects import Object, at
 from nodeplug.kube.releases import Release
-from nodeplug.kubelet.manifest import KINDS, TEMPLATE, interpret
+from nodeplug.kube.selectors import SelectorError
+from nodeplug.kubelet.claims import PublishedDevice, Request
+from nodeplug.kubelet.manifest import KINDS, TEMPLATE, Manifest, interpret
+from nodeplug.kubelet.wishes import Ask, Unmet, concerns, device_classes, wish_of_claim
 from nodeplug.model.errors import ConfigError, NodeplugError
 
 _FIX = "give the driver's parameters as a YAML or JSON object, or a manifest with a claim"
@@ -57,3 +68,40 @@ def _parameters(document: object) -> list[object]:
         return []
     entries = at(at(document, "spec", "spec") or at(document, "spec"), "devices", "config")
     return [at(e, "opaque", "parameters") for e in entries] if isinstance(entries, list) else []
+
+
+def like_the_manifests(
+    plain: Request, manifest: Manifest, devices: Sequence[PublishedDevice]
+) -> Request:
+    """With the selectors, capacity and configuration of its first request that these can meet."""
+    classes = device_classes(manifest.classes.values(), devices)
+    for claim in (*manifest.claims.values(), *manifest.templates.values()):
+        with contextlib.suppress(Unmet):  # the check of the manifest reports it
+            wish = wish_of_claim("", claim["spec"], classes)
+            for ask in (ask for asks in wish.requests for ask in asks):
+                if any(map(where := _selecting(ask, plain), devices)):
+                    own = [entry for entry in wish.config if concerns(entry, ask.name)]
+                    return replace(
+                        plain,
+                        where=where,
+                        capacity=ask.capacity,
+                        config=_last(own, plain.driver),
+                        class_config=_last(ask.class_config, plain.driver),
+                    )
+    return plain
+
+
+def _selecting(ask: Ask, plain: Request) -> Callable[[PublishedDevice], bool]:
+    def where(device: PublishedDevice) -> bool:
+        try:
+            matches = all(criterion.holds(device) for criterion in ask.criteria)
+        except SelectorError:
+            return False
+        return matches and bool(plain.where is None or plain.where(device))
+
+    return where
+
+
+def _last(config: Sequence[Object], driver: str) -> Any:
+    own = [entry for entry in config if at(entry, "opaque", "driver") == driver]
+    return at(own[-1], "opaque", "parameters") if own else None

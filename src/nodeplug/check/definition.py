@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NotRequired, TypedDict, TypeVar, Unpack
 
+from nodeplug.check.context import CheckContext
+from nodeplug.check.errors import Skip, Verdict
 from nodeplug.check.plugins import (
     CheckedDriver,
     CheckedPlugin,
@@ -12,11 +14,9 @@ from nodeplug.check.plugins import (
     checked_plugins,
     checked_resources,
 )
-from nodeplug.check.scene import Scene
-from nodeplug.check.verdicts import Skip, Verdict
 
 Api = Literal["device-plugin", "dra", "both"]
-Body = Callable[[Scene], Awaitable[str]]
+Body = Callable[[CheckContext], Awaitable[str]]
 P = TypeVar("P", bound=CheckedPlugin)
 
 
@@ -59,7 +59,7 @@ def resource_check(
 ) -> Callable[[Callable[[CheckedResource], Awaitable[str]]], Check]:
     """A check that runs for each resource of a device plugin."""
     define = check(id, title, "device-plugin", **description)
-    return lambda body: define(lambda scene: _each(checked_resources(scene), body))
+    return lambda body: define(lambda context: _each(checked_resources(context), body))
 
 
 def driver_check(
@@ -67,7 +67,7 @@ def driver_check(
 ) -> Callable[[Callable[[CheckedDriver], Awaitable[str]]], Check]:
     """A check that runs for each DRA driver."""
     define = check(id, title, "dra", **description)
-    return lambda body: define(lambda scene: _each(checked_drivers(scene), body))
+    return lambda body: define(lambda context: _each(checked_drivers(context), body))
 
 
 def plugin_check(
@@ -75,7 +75,7 @@ def plugin_check(
 ) -> Callable[[Callable[[CheckedPlugin], Awaitable[str]]], Check]:
     """A check that runs for each resource and each driver."""
     define = check(id, title, "both", **description)
-    return lambda body: define(lambda scene: _each(checked_plugins(scene), body))
+    return lambda body: define(lambda context: _each(checked_plugins(context), body))
 
 
 def twin_checks(
@@ -97,7 +97,7 @@ async def _each(plugins: Sequence[P], body: Callable[[P], Awaitable[str]]) -> st
     seen: list[str] = []
     skips: list[Skip] = []
     for plugin in plugins:
-        await plugin.scene.ready()
+        await plugin.context.ready()
         label = f"{plugin.name}: " if len(plugins) > 1 else ""
         try:
             seen.append(label + await body(plugin))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from nodeplug.check.messages import Begun, Progress, Written
+from nodeplug.check.report import Begun, Progress, Written
 from nodeplug.model.errors import ConfigError
 from nodeplug.model.text import printable
 

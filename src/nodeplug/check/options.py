@@ -3,24 +3,18 @@
 import json
 import math
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nodeplug.check.hardware import Hardware
+from nodeplug.check.errors import UsageError
+from nodeplug.check.filesystem import Hardware
+from nodeplug.check.manifest.workload import Workload
 from nodeplug.kube import releases
 from nodeplug.kube.objects import Object
-from nodeplug.model.errors import ConfigError
-
-if TYPE_CHECKING:
-    from nodeplug.check.deployed.workload import Workload
 
 DEFAULT_TIMEOUT = 8.0  # many plugins poll every second and then pause for five
 ISOLATION_MODES = ("auto", "namespace", "none")
 _KUBELET_PREPARE_DEADLINE = 45.0
 _MAX_PARAMETER_BYTES = 10 * 1024  # the API server's limit
-
-
-class UsageError(ConfigError):
-    """The checker was called wrongly, and no program has run."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +68,7 @@ class CheckOptions:
     objects: tuple[Object, ...] = ()  # in the API server before the program starts
     expect: tuple[str, ...] = ()  # resources and drivers to wait for
     devices: tuple[str, ...] = ()  # globs; no other device is allocated
-    workload: "Workload | None" = None  # how its manifest runs the program
+    workload: Workload | None = None  # how its manifest runs the program
     logged: bool = False  # all that the program writes is passed on
 
 

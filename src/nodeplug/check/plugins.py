@@ -10,13 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from nodeplug.cdi import spec
 from nodeplug.cdi.registry import Registry
-from nodeplug.cdi.spec import CdiError, ContainerEdits, crashes_runtime
-from nodeplug.check import grants
-from nodeplug.check.given_request import like_the_manifests
-from nodeplug.check.grants import Grant
-from nodeplug.check.scene import Scene
-from nodeplug.check.verdicts import Minor, Problem, Skip, Verdict, some
+from nodeplug.cdi.spec import CdiError, crashes_runtime
+from nodeplug.check import edits
+from nodeplug.check.claim_file import like_the_manifests
+from nodeplug.check.context import CheckContext
+from nodeplug.check.edits import ContainerEdits
+from nodeplug.check.errors import Fail, Skip, Verdict, Warn, some
 from nodeplug.kube import releases
 from nodeplug.kube.objects import Object, current_pools, membership
 from nodeplug.kubelet import Claim, Request, WaitTimeout
@@ -37,17 +38,17 @@ _Answer = TypeVar("_Answer", _Prepared, _Unprepared)
 
 
 class CheckedPlugin(ABC):
-    def __init__(self, scene: Scene, name: str) -> None:
-        self.scene = scene
+    def __init__(self, context: CheckContext, name: str) -> None:
+        self.context = context
         self.name = name
 
     @property
     def endpoint(self) -> Path:
-        return self.scene.endpoint(self.name)
+        return self.context.endpoint(self.name)
 
     def devices(self, needed: int = 1) -> list[str]:
         """The usable ones that were chosen. The check is skipped if there are too few."""
-        usable = list(filter(self.scene.is_chosen, self.scene.record.usable(self.name)))
+        usable = list(filter(self.context.is_chosen, self.context.record.usable(self.name)))
         if len(usable) < needed:
             raise Skip(f"it takes {count(needed, 'healthy device')}")
         return usable
@@ -64,63 +65,61 @@ class CheckedPlugin(ABC):
         """Two devices that one pod can have."""
 
     @abstractmethod
-    async def trial(self, *containers: Sequence[str]) -> list[Grant]:
+    async def trial(self, *containers: Sequence[str]) -> list[ContainerEdits]:
         """What a pod's containers get for these devices. The pod is gone afterwards."""
 
-    async def usual(self, device: str) -> Grant:
+    async def usual(self, device: str) -> ContainerEdits:
         """What a container gets each time that it has this device alone."""
         return (await self.trial([device]))[0] & (await self.trial([device]))[0]
 
-    def require_own(self, grant: Grant, device: str) -> None:
-        if others := grants.mistaken_for(grant, device, self.scene.record.usable(self.name)):
-            raise Problem(
-                f"the container for {device} gets {some(grant)}, which names {some(others)}"
-            )
+    def require_own(self, given: ContainerEdits, device: str) -> None:
+        if others := edits.mistaken_for(given, device, self.context.record.usable(self.name)):
+            raise Fail(f"the container for {device} gets {some(given)}, which names {some(others)}")
 
     def specs(self) -> Registry:
-        return Registry.load(self.scene.site.cdi_directories)
+        return Registry.load(self.context.files.cdi_directories)
 
-    def resolve(self, names: Iterable[str], *, on_host: bool = False) -> ContainerEdits:
+    def resolve(self, names: Iterable[str], *, on_host: bool = False) -> spec.ContainerEdits:
         """What the runtime makes of CDI names. `on_host`, it also looks for their device nodes."""
         specs, names = self.specs(), list(names)
         try:
-            edits = specs.resolve(names, host_root=Path("/") if on_host else None)
+            resolved = specs.resolve(names, host_root=Path("/") if on_host else None)
         except CdiError as error:
             rejected = "".join(f"; {path.name}: {why}" for path, why in specs.errors.items())
-            raise Problem(error.cause + rejected) from None
+            raise Fail(error.cause + rejected) from None
         kinds = {name.partition("=")[0] for name in names}
         if short := some(kind for kind in kinds if crashes_runtime(kind)):
-            raise Problem(
+            raise Fail(
                 f"the kind {short} has a vendor or class of one letter, on which the runtimes' "
                 "CDI library panics: make it longer"
             )
-        return edits
+        return resolved
 
 
 class CheckedResource(CheckedPlugin):
     @property
     def options(self) -> Any:
-        return self.scene.kubelet.resources[self.name].options
+        return self.context.kubelet.resources[self.name].options
 
     async def pair(self) -> tuple[str, str]:
         devices = self.devices(2)
         return devices[0], devices[-1]  # neighbours are often shares of one device
 
-    async def trial(self, *containers: Sequence[str]) -> list[Grant]:
+    async def trial(self, *containers: Sequence[str]) -> list[ContainerEdits]:
         responses = await self.allocate(*containers)
         if len(responses) < len(containers):
             raise Skip(f"Allocate gave {count(len(responses), 'response')}")
-        return [self.grant(response) for response in responses[: len(containers)]]
+        return [self.edits_of(response) for response in responses[: len(containers)]]
 
-    def grant(self, response: dp.ContainerAllocateResponse) -> Grant:
-        return grants.grant_of(self.resolve(grants.cdi_names(response)), response)
+    def edits_of(self, response: dp.ContainerAllocateResponse) -> ContainerEdits:
+        return edits.combined(self.resolve(edits.cdi_names(response)), response)
 
     async def call(
         self, method: methods.Unary[methods.Request, methods.Response], request: methods.Request
     ) -> methods.Response:
-        authority = self.scene.kubelet.version.device_authority(self.endpoint)
-        return await self.scene.call(
-            self.endpoint, authority, method, request, self.scene.limits.call
+        authority = self.context.kubelet.version.device_authority(self.endpoint)
+        return await self.context.call(
+            self.endpoint, authority, method, request, self.context.limits.call
         )
 
     async def allocate(self, *containers: Sequence[str]) -> Sequence[dp.ContainerAllocateResponse]:
@@ -152,80 +151,82 @@ class CheckedDriver(CheckedPlugin):
     @cached_property
     def manifest(self) -> Manifest:
         """That of `--claim`."""
-        return interpret(self.scene.options.manifest, self.scene.kubelet.node.features).for_trying()
+        return interpret(
+            self.context.options.manifest, self.context.kubelet.node.features
+        ).for_trying()
 
     @property
     def services(self) -> list[str]:
-        return list(self.scene.record.infos[self.name].response.supported_versions)
+        return list(self.context.record.infos[self.name].response.supported_versions)
 
     @property
     def service(self) -> str:
         """The one that the kubelet chooses."""
-        known = callable_services(self.scene)
+        known = callable_services(self.context)
         if chosen := next((service for service in self.services if service in known), None):
             return chosen
-        raise Problem(
-            f"it advertises no service that Kubernetes {self.scene.kubelet.version} calls"
-        )
+        raise Fail(f"it advertises no service that Kubernetes {self.context.kubelet.version} calls")
 
     async def call(
         self, method: methods.Unary[methods.Request, methods.Response], request: methods.Request
     ) -> methods.Response:
-        authority = self.scene.kubelet.version.dra_authority(self.endpoint)
-        seconds = self.scene.limits.prepare
-        return await self.scene.call(self.endpoint, authority, method, request, seconds)
+        authority = self.context.kubelet.version.dra_authority(self.endpoint)
+        seconds = self.context.limits.prepare
+        return await self.context.call(self.endpoint, authority, method, request, seconds)
 
     def request(self, name: str = "main") -> Request:
         """Every claim of the checks starts from this."""
-        scene = self.scene
+        context = self.context
         plain = Request(
             self.name,
             name=name,
-            config=scene.options.claim,
-            where=lambda device: scene.is_chosen(device.name),
+            config=context.options.claim,
+            where=lambda device: context.is_chosen(device.name),
         )
-        if scene.options.claim is not None or not scene.options.manifest:
+        if context.options.claim is not None or not context.options.manifest:
             return plain
-        devices = published_devices(scene.record.slices(self.name), scene.kubelet.version.minor)
+        devices = published_devices(context.record.slices(self.name), context.kubelet.version.minor)
         return like_the_manifests(plain, self.manifest, devices)
 
     def request_for(self, devices: Sequence[str], name: str = "main") -> Request:
         return replace(self.request(name), devices=devices, count=len(devices))
 
     def require_gate(self, gate: str) -> None:
-        version = self.scene.kubelet.version
-        if not self.scene.kubelet.node.features.gates.get(gate):
+        version = self.context.kubelet.version
+        if not self.context.kubelet.node.features.gates.get(gate):
             raise Skip(f"{gate} is off in Kubernetes {version}")
 
     async def pair(self) -> tuple[str, str]:
         claim = await self.claim(replace(self.request(), count=2))
-        await self.scene.kubelet.delete_claim(claim)
+        await self.context.kubelet.delete_claim(claim)
         return claim.devices[0], claim.devices[1]
 
-    async def trial(self, *containers: Sequence[str]) -> list[Grant]:
+    async def trial(self, *containers: Sequence[str]) -> list[ContainerEdits]:
         names = REQUESTS[: len(containers)]
         claim = await self.claim(*map(self.request_for, containers, names))
         devices = await self.prepare(claim)
-        granted = [self.grant(claim, devices, name) for name in names]
+        received = [self.edits_of(claim, devices, name) for name in names]
         await self.release(claim)
-        return granted
+        return received
 
-    def grant(self, claim: Claim, devices: Iterable[dra.Device], request: str = "") -> Grant:
+    def edits_of(
+        self, claim: Claim, devices: Iterable[dra.Device], request: str = ""
+    ) -> ContainerEdits:
         """What a container gets now, if it asks for one request of a claim or for all."""
         own = [
             d for d in devices if not (request and d.request_names) or request in d.request_names
         ]
-        edits = self.resolve(name for device in own for name in device.cdi_device_ids)
+        resolved = self.resolve(name for device in own for name in device.cdi_device_ids)
         stand_ins = {claim.uid: "UID", claim.name: "CLAIM"}
         stand_ins |= dict.fromkeys(REQUESTS, "REQUEST")
-        return grants.anonymous(grants.grant_of(edits), stand_ins)
+        return edits.anonymous(edits.combined(resolved), stand_ins)
 
     async def claim(self, *requests: Request) -> Claim:
         """An allocated and reserved claim, which is unprepared and deleted after the check."""
-        kubelet = self.scene.kubelet
+        kubelet = self.context.kubelet
         try:
             claim = await kubelet.create_claim(
-                *(requests or [self.request()]), timeout=self.scene.limits.idle
+                *(requests or [self.request()]), timeout=self.context.limits.idle
             )
         except WaitTimeout:
             raise Skip(self._why_unallocated()) from None
@@ -235,19 +236,19 @@ class CheckedDriver(CheckedPlugin):
 
     async def rewritten(self, claim: Claim, body: Object) -> Claim:
         """Replace an unprepared claim by one that the embedded scheduler would not have made."""
-        api = self.scene.record.api
-        await self.scene.kubelet.delete_claim(claim)
+        api = self.context.record.api
+        await self.context.kubelet.delete_claim(claim)
         names = {key: body["metadata"][key] for key in ("name", "namespace")}
         created = await api.create("ResourceClaim", {"metadata": names, "spec": body["spec"]})
         status = {**created, "status": body["status"]}
         return self._held(Claim(await api.update_status("ResourceClaim", status)))
 
     def _held(self, claim: Claim) -> Claim:
-        self.scene.tidying.push_async_callback(self._tidy, claim)
+        self.context.tidying.push_async_callback(self._tidy, claim)
         return claim
 
     def _why_unallocated(self) -> str:
-        pools = current_pools(self.scene.record.slices(self.name), membership)
+        pools = current_pools(self.context.record.slices(self.name), membership)
         if incomplete := [pool.name for pool in pools if not pool.complete]:
             return f"the scheduler cannot use the incomplete pool {some(incomplete)}"
         return "too few devices can be allocated at once"
@@ -256,53 +257,53 @@ class CheckedDriver(CheckedPlugin):
         """At least one claim, and as many more as there are devices for."""
         claims = [await self.claim()]
         with contextlib.suppress(Skip):
-            for _ in self.scene.record.published(self.name)[1:most]:
+            for _ in self.context.record.published(self.name)[1:most]:
                 claims.append(await self.claim())
         return claims
 
     async def release(self, claim: Claim, what: str = "unprepare") -> None:
         """As when its pod ends."""
         await self.unprepare(claim, what)
-        await self.scene.kubelet.delete_claim(claim)
+        await self.context.kubelet.delete_claim(claim)
 
     async def _tidy(self, claim: Claim) -> None:
         await self.forget(claim)
-        await self.scene.kubelet.delete_claim(claim)
+        await self.context.kubelet.delete_claim(claim)
 
     async def forget(self, claim: Claim | dra.Claim) -> None:
         """Unprepare if that is possible, since real hardware may have been set up."""
-        if not self.scene.hung and self.scene.serving():
+        if not self.context.hung and self.context.serving():
             with contextlib.suppress(Verdict):
                 await self.unprepare(claim)
 
     def require_unchanged(
-        self, claim: Claim, devices: Iterable[dra.Device], before: Grant, event: str
+        self, claim: Claim, devices: Iterable[dra.Device], before: ContainerEdits, event: str
     ) -> None:
         """A container of the claim that restarts now gets what it got before."""
         try:
-            after = self.grant(claim, devices)
-        except Problem as problem:
-            raise Problem(f"after {event}, a running pod has {problem}") from None
+            after = self.edits_of(claim, devices)
+        except Fail as problem:
+            raise Fail(f"after {event}, a running pod has {problem}") from None
         if after != before:
-            raise Problem(f"for a running pod, {event} {grants.change(before, after)}")
+            raise Fail(f"for a running pod, {event} {edits.change(before, after)}")
 
     def traces(self, claim: Claim) -> list[str]:
         """The files, or else the CDI devices, that are named after a claim."""
         specs = self.specs()
-        files = {*specs.specs, *specs.errors, *self.scene.site.state_files()}
+        files = {*specs.specs, *specs.errors, *self.context.files.state_files()}
         traces = [str(path) for path in files if claim.uid in str(path)]
         return traces or [name for name in specs.names if claim.uid in name]
 
     def require_no_trace(self, claim: Claim) -> None:
         if traces := self.traces(claim):
-            raise Minor(f"unprepare left {some(traces)}")
+            raise Warn(f"unprepare left {some(traces)}")
 
     async def plant_slice(self, driver: str, node: str) -> Object:
         """Publish a device that is not the program's, until the check ends."""
-        api, name = self.scene.record.api, f"foreign-{uuid.uuid4().hex[:8]}"
+        api, name = self.context.record.api, f"foreign-{uuid.uuid4().hex[:8]}"
         pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
         spec = {"driver": driver, "nodeName": node, "pool": pool, "devices": [{"name": "foreign"}]}
-        self.scene.tidying.push_async_callback(api.delete, "ResourceSlice", name)
+        self.context.tidying.push_async_callback(api.delete, "ResourceSlice", name)
         return await api.create("ResourceSlice", {"metadata": {"name": name}, "spec": spec})
 
     async def try_prepare(self, *claims: Claim | dra.Claim) -> Mapping[str, _Prepared]:
@@ -321,16 +322,16 @@ class CheckedDriver(CheckedPlugin):
         _succeeded(what, await self.try_unprepare(claim), claim.uid)
 
 
-def checked_resources(scene: Scene) -> list[CheckedResource]:
-    return [CheckedResource(scene, name) for name in scene.resources]
+def checked_resources(context: CheckContext) -> list[CheckedResource]:
+    return [CheckedResource(context, name) for name in context.resources]
 
 
-def checked_drivers(scene: Scene) -> list[CheckedDriver]:
-    return [CheckedDriver(scene, name) for name in scene.drivers]
+def checked_drivers(context: CheckContext) -> list[CheckedDriver]:
+    return [CheckedDriver(context, name) for name in context.drivers]
 
 
-def checked_plugins(scene: Scene) -> list[CheckedPlugin]:
-    return [*checked_resources(scene), *checked_drivers(scene)]
+def checked_plugins(context: CheckContext) -> list[CheckedPlugin]:
+    return [*checked_resources(context), *checked_drivers(context)]
 
 
 async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
@@ -340,8 +341,8 @@ async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
     return [task.result() for task in tasks]
 
 
-def callable_services(scene: Scene) -> list[str]:
-    speaks_v1 = scene.kubelet.version.has(releases.SPEAKS_DRA_V1)
+def callable_services(context: CheckContext) -> list[str]:
+    speaks_v1 = context.kubelet.version.has(releases.SPEAKS_DRA_V1)
     return list(methods.PREPARE) if speaks_v1 else ["v1beta1.DRAPlugin"]
 
 
@@ -359,7 +360,7 @@ def cdi_names(devices: Iterable[dra.Device]) -> list[str]:
 
 def _succeeded(what: str, answers: Mapping[str, _Answer], uid: str) -> _Answer:
     if uid not in answers:
-        raise Problem(f"{what} gave no answer for the claim")
+        raise Fail(f"{what} gave no answer for the claim")
     if error := answers[uid].error:
-        raise Problem(f"{what} failed: {error}")
+        raise Fail(f"{what} failed: {error}")
     return answers[uid]

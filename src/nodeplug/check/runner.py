@@ -3,14 +3,13 @@
 import time
 from collections.abc import Callable
 
-from nodeplug.check.catalogue import CHECKS, GATES
+from nodeplug.check.checks import CHECKS, GATES
+from nodeplug.check.context import CheckContext, NoRestart
 from nodeplug.check.definition import Check
-from nodeplug.check.messages import Begun, Progress, Written
+from nodeplug.check.errors import Abort, Fail, Skip, Warn
+from nodeplug.check.filesystem import NodeFilesystem
 from nodeplug.check.options import CheckOptions
-from nodeplug.check.results import HALTED, Report, Result, Status
-from nodeplug.check.scene import NoRestart, Scene
-from nodeplug.check.site import Site
-from nodeplug.check.verdicts import Broken, Minor, Problem, Skip
+from nodeplug.check.report import HALTED, Begun, Progress, Report, Result, Status, Written
 from nodeplug.model.errors import NodeplugError
 
 _API_NAMES = {"device-plugin": "the device plugin API", "dra": "DRA"}
@@ -18,28 +17,32 @@ _API_NAMES = {"device-plugin": "the device plugin API", "dra": "DRA"}
 
 async def run_checks(
     options: CheckOptions,
-    site: Site,
+    files: NodeFilesystem,
     progress: Callable[[Progress], None],
     *,
     owns_process: bool = False,
 ) -> Report:
     log = (lambda data: progress(Written(data))) if options.logged else None
-    scene = Scene(options, site, owns_process=owns_process, log=log)
-    run = _Run(scene, progress)
+    context = CheckContext(options, files, owns_process=owns_process, log=log)
+    run = _Run(context, progress)
     try:
-        await scene.open()
+        await context.open()
         await run.all()
     finally:
-        await scene.aclose()
+        await context.aclose()
     notes = options.workload.notes if options.workload else ()
-    if (options.claim is not None or options.manifest) and scene.resources and not scene.drivers:
+    if (
+        (options.claim is not None or options.manifest)
+        and context.resources
+        and not context.drivers
+    ):
         notes += ("--claim was not used, as the program does not use DRA",)
     return Report(
         command=options.command,
         kubernetes=options.kubernetes,
-        isolation="namespace" if site.isolated else "none",
-        resources=tuple(scene.resources),
-        drivers=tuple(scene.drivers),
+        isolation="namespace" if files.isolated else "none",
+        resources=tuple(context.resources),
+        drivers=tuple(context.drivers),
         checks=tuple(run.results.values()),
         seconds=round(time.monotonic() - run.began, 3),
         notes=notes,
@@ -47,15 +50,15 @@ async def run_checks(
 
 
 class _Run:
-    def __init__(self, scene: Scene, progress: Callable[[Progress], None]) -> None:
+    def __init__(self, context: CheckContext, progress: Callable[[Progress], None]) -> None:
         self.results: dict[str, Result] = {}
         self.began = time.monotonic()
-        self._scene = scene
+        self._context = context
         self._progress = progress
         self._halted = ""  # why no more checks can run
 
     async def all(self) -> None:
-        options = self._scene.options
+        options = self._context.options
         rest = [check for check in CHECKS if check.id in options.checks and check not in GATES]
         for gate in GATES:
             result = await self._judge(gate)
@@ -84,7 +87,11 @@ class _Run:
                 self._keep(result)
 
     def _applies(self, check: Check) -> bool:
-        used = {"device-plugin": self._scene.resources, "dra": self._scene.drivers, "both": True}
+        used = {
+            "device-plugin": self._context.resources,
+            "dra": self._context.drivers,
+            "both": True,
+        }
         return bool(used[check.api])
 
     def _blocked(self, check: Check) -> str:
@@ -92,29 +99,29 @@ class _Run:
         return f"{failed[0]} failed" if failed else ""
 
     async def _judge(self, check: Check) -> Result:
-        scene = self._scene
+        context = self._context
         self._progress(Begun(check.id, check.title))
         began = time.monotonic()
         status: Status
         try:
-            status, detail = "pass", await check.body(scene)
+            status, detail = "pass", await check.body(context)
         except Skip as verdict:
             status, detail = "skip", str(verdict)
-        except Minor as verdict:
+        except Warn as verdict:
             status, detail = "warn", str(verdict)
-        except Problem as verdict:
+        except Fail as verdict:
             status, detail = check.severity, str(verdict)
-        except Broken as verdict:
+        except Abort as verdict:
             status, detail = "fail", str(verdict)
             if isinstance(verdict, NoRestart):
                 self._halted = HALTED
         except (NodeplugError, OSError) as error:
             status, detail = "fail", f"the check could not be completed: {error}"
         found = status in ("warn", "fail")
-        output = scene.program.tail() if status == "fail" else ""
-        await scene.tidying.aclose()
-        scene.spoiled |= scene.hung or (found and not check.at_start)
-        fix = "If the call is only slow, raise --timeout. " * scene.hung + check.fix
+        output = context.program.tail() if status == "fail" else ""
+        await context.tidying.aclose()
+        context.spoiled |= context.hung or (found and not check.at_start)
+        fix = "If the call is only slow, raise --timeout. " * context.hung + check.fix
         advice = (check.expected, check.why, fix) if found else (check.expected, "", "")
         seconds = round(time.monotonic() - began, 3)
         return Result(check.id, status, check.title, detail, *advice, output, seconds)

@@ -1,4 +1,10 @@
-"""Starts the worker, relays its progress, and cleans up after it."""
+"""Both ends of a run: the caller's process validates and supervises, and a worker runs the checks.
+
+The worker is a process of its own because a namespace cannot be left, and must be entered before
+any thread starts. So this module imports whatever loads grpc only inside functions. The two
+exchange pickles over private pipes. The worker ends everything that it started when its standard
+input closes, which also happens if the supervisor is killed.
+"""
 
 import os
 import pickle
@@ -6,26 +12,24 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nodeplug.check.baseline import Baseline, read_baseline
-from nodeplug.check.deployed.workload import read_workload
+from nodeplug.check.errors import UsageError
 from nodeplug.check.files import log_to
-from nodeplug.check.hardware import Hardware, trees, validated
-from nodeplug.check.messages import NoNamespace, Progress, WorkOrder
+from nodeplug.check.filesystem import Hardware, names_directories, remove_tree, trees, validated
+from nodeplug.check.manifest.workload import read_workload
 from nodeplug.check.options import (
     DEFAULT_TIMEOUT,
     ISOLATION_MODES,
     CheckOptions,
     Limits,
-    UsageError,
     plain_parameters,
 )
-from nodeplug.check.results import Report
-from nodeplug.check.site import names_directories, remove_tree
+from nodeplug.check.report import Progress, Report
 from nodeplug.host import layout
 from nodeplug.host.process import Child
 from nodeplug.kube import releases
@@ -34,6 +38,13 @@ from nodeplug.model.errors import ConfigError, NodeplugError
 
 if TYPE_CHECKING:
     from nodeplug.doctor.local_kubelet import LocalKubelet
+import asyncio
+import contextlib
+import signal
+
+from nodeplug.check import isolation
+from nodeplug.check.filesystem import NodeFilesystem
+from nodeplug.host.process import kill_family
 
 _CLEAN_UP_SECONDS = 5
 _MAX_TEMPORARY_BYTES = 12  # leaves a plugin about as much of a socket path as a real node does
@@ -41,6 +52,22 @@ _USE_PLACEHOLDERS = (
     "tell the program where the directories are, with {root}, {plugin_directory} and "
     "{cdi_directory} in its command"
 )
+
+
+@dataclass(frozen=True)
+class WorkOrder:
+    options: CheckOptions
+    scratch: Path
+    isolate: bool
+    real_roots: tuple[Path, ...]  # of this machine's kubelet, which the namespace covers
+
+
+@dataclass(frozen=True)
+class NoNamespace:
+    reason: str
+
+
+Outcome = Report | NoNamespace | NodeplugError
 
 
 def run(
@@ -88,7 +115,7 @@ def plan(
     """Validate a request, or raise a UsageError."""
     # The worker imports this module before it may import grpc.
     from nodeplug.apiserver.kinds import Features
-    from nodeplug.check.catalogue import select
+    from nodeplug.check.checks import select
     from nodeplug.check.claim_file import with_claim_file
 
     if isinstance(command, str) or not command:
@@ -220,7 +247,7 @@ def _run_worker(
     scratch = Path(tempfile.mkdtemp(prefix="np", dir=None if short else "/tmp"))
     # No guard, which would kill it too soon: when its input closes, it cleans up and ends.
     worker = Child(
-        [sys.executable, "-P", "-m", "nodeplug.check.worker"],
+        [sys.executable, "-P", "-c", f"from {__name__} import worker_main; worker_main()"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=None,
@@ -246,3 +273,50 @@ def _run_worker(
     if isinstance(message, Report | NoNamespace):
         return message
     raise message
+
+
+def worker_main() -> None:
+    job: WorkOrder = pickle.load(sys.stdin.buffer)
+    isolation.adopt_orphans()
+    try:
+        _send(_work(job))
+    except asyncio.CancelledError:
+        pass
+    finally:
+        kill_family(os.getpid())
+        remove_tree(job.scratch)
+    os._exit(0)  # grpc can take long to shut down, and nothing is left to save
+
+
+def _work(job: WorkOrder) -> Outcome:
+    files = NodeFilesystem(job.scratch)
+    if job.isolate:
+        try:
+            files.isolate(job.options.hardware, job.real_roots)
+        except OSError as error:
+            return NoNamespace(error.strerror or str(error))
+    try:
+        return asyncio.run(_run_checks(job, files))
+    except NodeplugError as error:
+        return NodeplugError(error.cause, error.fix)
+
+
+async def _run_checks(job: WorkOrder, files: NodeFilesystem) -> Outcome:
+    from nodeplug.check.runner import run_checks  # imports grpc, which may start threads
+
+    loop = asyncio.get_running_loop()
+    task = asyncio.create_task(run_checks(job.options, files, _send, owns_process=True))
+
+    def abandon() -> None:
+        loop.remove_reader(sys.stdin)
+        task.cancel()
+
+    loop.add_reader(sys.stdin, abandon)
+    loop.add_signal_handler(signal.SIGTERM, abandon)
+    return await task
+
+
+def _send(message: Progress | Outcome) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        sys.stdout.buffer.write(pickle.dumps(message))
+        sys.stdout.buffer.flush()

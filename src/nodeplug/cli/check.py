@@ -11,15 +11,10 @@ import click
 
 from nodeplug.check import files, formats, supervisor
 from nodeplug.check.baseline import Baseline, read_baseline, why_incomplete, write_baseline
-from nodeplug.check.hardware import Hardware
-from nodeplug.check.messages import Begun, Progress, Written
-from nodeplug.check.options import (
-    DEFAULT_TIMEOUT,
-    ISOLATION_MODES,
-    CheckOptions,
-    UsageError,
-)
-from nodeplug.check.results import Report, Result, passes
+from nodeplug.check.errors import UsageError
+from nodeplug.check.filesystem import Hardware
+from nodeplug.check.options import DEFAULT_TIMEOUT, ISOLATION_MODES, CheckOptions
+from nodeplug.check.report import Begun, Progress, Report, Result, Written, passes
 from nodeplug.cli.common.version_option import gates_option
 from nodeplug.cli.output import Terminal, columns, lines, print_json
 from nodeplug.kube import releases
@@ -227,7 +222,7 @@ def _update(
 
 
 def _list(only: tuple[str, ...], skip: tuple[str, ...], as_json: bool) -> None:
-    from nodeplug.check.catalogue import select  # `nodeplug --help` should not wait for grpc
+    from nodeplug.check.checks import select  # `nodeplug --help` should not wait for grpc
 
     checks = select(only, skip)
     if as_json:

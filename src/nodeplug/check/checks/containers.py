@@ -2,12 +2,12 @@
 
 import contextlib
 
-from nodeplug.check import grants
+from nodeplug.check import edits
+from nodeplug.check.context import Refused
 from nodeplug.check.definition import twin_checks
-from nodeplug.check.grants import Grant
+from nodeplug.check.edits import ContainerEdits
+from nodeplug.check.errors import Fail, Skip, Warn, some
 from nodeplug.check.plugins import CheckedPlugin
-from nodeplug.check.scene import Refused
-from nodeplug.check.verdicts import Minor, Problem, Skip, some
 from nodeplug.model.text import count
 
 _SAMPLED_DEVICES = 4
@@ -35,21 +35,21 @@ _OWN_DEVICE = ("device-plugin.own-device", "dra.own-device")
 )
 async def own_device(plugin: CheckedPlugin) -> str:
     plugin.devices(2)
-    granted: list[Grant] = []
+    received: list[ContainerEdits] = []
     for device in plugin.sample(_SAMPLED_DEVICES):
         with contextlib.suppress(Skip):  # the scheduler may be unable to allocate this one
-            granted += await plugin.trial([device])
-            plugin.require_own(granted[-1], device)
-    if len(set(granted)) < 2:
-        raise Skip(grants.ALIKE if granted else "none of its devices can be allocated")
-    return f"{count(len(granted), 'device')} got {len(set(granted))} different answers"
+            received += await plugin.trial([device])
+            plugin.require_own(received[-1], device)
+    if len(set(received)) < 2:
+        raise Skip(edits.ALIKE if received else "none of its devices can be allocated")
+    return f"{count(len(received), 'device')} got {len(set(received))} different answers"
 
 
-async def _told_apart(plugin: CheckedPlugin) -> dict[str, Grant]:
+async def _told_apart(plugin: CheckedPlugin) -> dict[str, ContainerEdits]:
     """Two devices, with what each gives a container."""
     usual = {device: await plugin.usual(device) for device in await plugin.pair()}
     if len(set(usual.values())) < 2:
-        raise Skip(grants.ALIKE)
+        raise Skip(edits.ALIKE)
     return usual
 
 
@@ -72,12 +72,12 @@ async def several_devices(plugin: CheckedPlugin) -> str:
     except Refused as error:
         raise Skip(f"for two devices {error}") from None
     for device, rest in ((one, other), (other, one)):
-        if lost := grants.missing(both, usual[device], usual[rest]):
+        if lost := edits.missing(both, usual[device], usual[rest]):
             # A variable that only describes a device that the container has all the same.
             harmless = all(fact.name for fact in lost) and any(
                 not fact.name for fact in usual[device] - usual[rest]
             )
-            verdict = Minor if harmless else Problem
+            verdict = Warn if harmless else Fail
             raise verdict(f"with {one} and {other}, a container lacks {some(lost)} of {device}")
     return f"it got all of {one} and {other}"
 
@@ -99,12 +99,12 @@ async def two_containers(plugin: CheckedPlugin) -> str:
     usual = await _told_apart(plugin)
     one, other = usual
     try:
-        granted = await plugin.trial([one], [other])
+        received = await plugin.trial([one], [other])
     except Refused as error:
         raise Skip(f"for two containers {error}") from None
-    for grant, (device, rest) in zip(granted, ((one, other), (other, one)), strict=True):
-        if leaked := grants.leaked(grant, usual[device], usual[rest]):
-            raise Problem(f"the container for {device} gets {some(leaked)}, as if it had {rest}")
-        if lost := grants.missing(grant, usual[device], usual[rest]):
-            raise Problem(f"the container for {device} lacks {some(lost)}")
+    for given, (device, rest) in zip(received, ((one, other), (other, one)), strict=True):
+        if leaked := edits.leaked(given, usual[device], usual[rest]):
+            raise Fail(f"the container for {device} gets {some(leaked)}, as if it had {rest}")
+        if lost := edits.missing(given, usual[device], usual[rest]):
+            raise Fail(f"the container for {device} lacks {some(lost)}")
     return f"one got {one}, and the other {other}"

@@ -5,11 +5,11 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from nodeplug.check import grants
+from nodeplug.check import edits
+from nodeplug.check.context import CheckContext
 from nodeplug.check.definition import check, driver_check
+from nodeplug.check.errors import Abort, Fail, Skip, some
 from nodeplug.check.plugins import CheckedDriver, checked_plugins
-from nodeplug.check.scene import Scene
-from nodeplug.check.verdicts import Broken, Problem, Skip, some
 
 _Devices = set[tuple[str, str]]  # each with its resource or driver
 _SAMPLED_DEVICES = 8
@@ -30,8 +30,8 @@ class _Cycle:
     restored: bool
 
 
-def _scripts(scene: Scene, change: _Change) -> tuple[str, str]:
-    given = scene.options.hardware
+def _scripts(context: CheckContext, change: _Change) -> tuple[str, str]:
+    given = context.options.hardware
     do, undo = (given.unplug, given.replug) if change is _PLUG else (given.break_, given.heal)
     if not (do and undo):
         raise Skip(f"it takes {change.do} and {change.undo}")
@@ -39,101 +39,103 @@ def _scripts(scene: Scene, change: _Change) -> tuple[str, str]:
 
 
 @contextlib.asynccontextmanager
-async def _changed(scene: Scene, change: _Change) -> AsyncIterator[None]:
-    do, undo = _scripts(scene, change)
-    await scene.run(change.do, do)
+async def _changed(context: CheckContext, change: _Change) -> AsyncIterator[None]:
+    do, undo = _scripts(context, change)
+    await context.run(change.do, do)
     try:
         yield
     finally:
-        await scene.run(change.undo, undo)
+        await context.run(change.undo, undo)
 
 
-def _usable(scene: Scene) -> _Devices:
-    names = (*scene.resources, *scene.drivers)
-    return {(name, device) for name in names for device in scene.record.usable(name)}
+def _usable(context: CheckContext) -> _Devices:
+    names = (*context.resources, *context.drivers)
+    return {(name, device) for name in names for device in context.record.usable(name)}
 
 
 def _named(devices: _Devices) -> str:
     return some(device for _, device in devices) or "no device"
 
 
-async def _settles(scene: Scene, condition: Callable[[_Devices], object], event: str) -> bool:
+async def _settles(
+    context: CheckContext, condition: Callable[[_Devices], object], event: str
+) -> bool:
     """Whether the offer comes to meet it, and not just while the program starts a server anew."""
-    last, since = _usable(scene), time.monotonic()
+    last, since = _usable(context), time.monotonic()
 
     def steady() -> bool:
         nonlocal last, since
-        if (now := _usable(scene)) != last:
+        if (now := _usable(context)) != last:
             last, since = now, time.monotonic()
-        return bool(condition(now)) and time.monotonic() - since >= scene.limits.idle * 2
+        return bool(condition(now)) and time.monotonic() - since >= context.limits.idle * 2
 
-    met = await scene.while_running(steady, scene.limits.change + scene.limits.idle * 2)
-    if not scene.program.running:
-        raise Broken(f"the program {scene.program.fate} after {event}")
+    met = await context.while_running(steady, context.limits.change + context.limits.idle * 2)
+    if not context.program.running:
+        raise Abort(f"the program {context.program.fate} after {event}")
     return met
 
 
-async def _afresh(scene: Scene) -> None:
+async def _afresh(context: CheckContext) -> None:
     """An earlier check's kubelet restart may have harmed the instance, unseen until now."""
-    scene.spoiled = True
-    await scene.at_rest()
+    context.spoiled = True
+    await context.at_rest()
 
 
-async def _cycle(scene: Scene, change: _Change) -> _Cycle:
-    _scripts(scene, change)
-    await _afresh(scene)
-    before = _usable(scene)
-    async with _changed(scene, change):
-        noticed = await _settles(scene, lambda now: before - now, change.do)
-        lost = before - _usable(scene) if noticed else set()
-    restored = noticed and await _settles(scene, lambda now: now >= before, change.undo)
-    scene.spoiled |= not restored
+async def _cycle(context: CheckContext, change: _Change) -> _Cycle:
+    _scripts(context, change)
+    await _afresh(context)
+    before = _usable(context)
+    async with _changed(context, change):
+        noticed = await _settles(context, lambda now: before - now, change.do)
+        lost = before - _usable(context) if noticed else set()
+    restored = noticed and await _settles(context, lambda now: now >= before, change.undo)
+    context.spoiled |= not restored
     return _Cycle(lost, restored)
 
 
-async def _noticed(scene: Scene, change: _Change) -> _Cycle:
-    if not (cycle := await scene.once(_cycle, change)).lost:
-        raise Problem(f"{scene.limits.change:g} s after {change.do}, it offers every device")
+async def _noticed(context: CheckContext, change: _Change) -> _Cycle:
+    if not (cycle := await context.once(_cycle, change)).lost:
+        raise Fail(f"{context.limits.change:g} s after {change.do}, it offers every device")
     return cycle
 
 
-async def _if_noticed(scene: Scene, change: _Change) -> _Cycle:
-    if not (cycle := await scene.once(_cycle, change)).lost:
+async def _if_noticed(context: CheckContext, change: _Change) -> _Cycle:
+    if not (cycle := await context.once(_cycle, change)).lost:
         raise Skip(f"it does not notice {change.do}")
     return cycle
 
 
-async def _require_return(scene: Scene, change: _Change) -> str:
-    if not (cycle := await _if_noticed(scene, change)).restored:
-        seconds = scene.limits.change
-        raise Problem(f"{seconds:g} s after {change.undo}, {_named(cycle.lost)} is not back")
+async def _require_return(context: CheckContext, change: _Change) -> str:
+    if not (cycle := await _if_noticed(context, change)).restored:
+        seconds = context.limits.change
+        raise Fail(f"{seconds:g} s after {change.undo}, {_named(cycle.lost)} is not back")
     return f"{_named(cycle.lost)} came back"
 
 
-async def _require_same_after_restart(scene: Scene, change: _Change) -> str:
-    cycle = await _if_noticed(scene, change)
-    await _afresh(scene)
-    before = _usable(scene)
-    await scene.come_back("a kubelet restart")
-    await scene.at_rest()
-    scene.spoiled = True
+async def _require_same_after_restart(context: CheckContext, change: _Change) -> str:
+    cycle = await _if_noticed(context, change)
+    await _afresh(context)
+    before = _usable(context)
+    await context.come_back("a kubelet restart")
+    await context.at_rest()
+    context.spoiled = True
     event, problem = f"a kubelet restart and {change.do}", ""
-    async with _changed(scene, change):
-        if not await _settles(scene, lambda now: now == before - cycle.lost, event):
-            ended = "" if scene.serving() else ", and the kubelet has lost its connection"
+    async with _changed(context, change):
+        if not await _settles(context, lambda now: now == before - cycle.lost, event):
+            ended = "" if context.serving() else ", and the kubelet has lost its connection"
             problem = (
-                f"after {event} it withdrew {_named(before - _usable(scene))} instead of "
+                f"after {event} it withdrew {_named(before - _usable(context))} instead of "
                 f"{_named(cycle.lost)}{ended}"
             )
     # A program that the first change has left half dead may die of the second, and say why.
     event = f"{problem}, and then {change.undo}" if problem else f"{event} and {change.undo}"
     restored = (cycle.restored or problem) and await _settles(
-        scene, lambda now: now >= before, event.removeprefix("after ")
+        context, lambda now: now >= before, event.removeprefix("after ")
     )
     if problem:
-        raise Problem(problem)
+        raise Fail(problem)
     if cycle.restored and not restored:
-        raise Problem(f"after {event}, {_named(before - _usable(scene))} is not back")
+        raise Fail(f"after {event}, {_named(before - _usable(context))} is not back")
     return f"it withdrew {_named(cycle.lost)} as before"
 
 
@@ -146,8 +148,8 @@ async def _require_same_after_restart(scene: Scene, change: _Change) -> str:
     fix="Look for devices again on events or on a timer, and send the list or the slices anew.",
     sources=("everpeace/k8s-host-device-plugin#3",),
 )
-async def unplug(scene: Scene) -> str:
-    return f"it withdrew {_named((await _noticed(scene, _PLUG)).lost)}"
+async def unplug(context: CheckContext) -> str:
+    return f"it withdrew {_named((await _noticed(context, _PLUG)).lost)}"
 
 
 @check(
@@ -160,8 +162,8 @@ async def unplug(scene: Scene) -> str:
     needs=("hardware.unplug",),
     sources=("kubevirt/kubevirt#18669",),
 )
-async def replug(scene: Scene) -> str:
-    return await _require_return(scene, _PLUG)
+async def replug(context: CheckContext) -> str:
+    return await _require_return(context, _PLUG)
 
 
 @check(
@@ -172,8 +174,8 @@ async def replug(scene: Scene) -> str:
     why="Pods are otherwise sent to a device that does not work.",
     fix="Check each device's health on events or on a timer, and report every change.",
 )
-async def broken(scene: Scene) -> str:
-    return f"it withdrew {_named((await _noticed(scene, _HEALTH)).lost)}"
+async def broken(context: CheckContext) -> str:
+    return f"it withdrew {_named((await _noticed(context, _HEALTH)).lost)}"
 
 
 @check(
@@ -186,8 +188,8 @@ async def broken(scene: Scene) -> str:
     needs=("hardware.break",),
     sources=("NVIDIA/k8s-device-plugin#189", "Project-HAMi/HAMi#2200"),
 )
-async def heal(scene: Scene) -> str:
-    return await _require_return(scene, _HEALTH)
+async def heal(context: CheckContext) -> str:
+    return await _require_return(context, _HEALTH)
 
 
 @check(
@@ -201,8 +203,8 @@ async def heal(scene: Scene) -> str:
     needs=("hardware.unplug", "kubelet.restart", "dra.slices-restored"),
     sources=("Mellanox/k8s-rdma-shared-dev-plugin#51",),
 )
-async def plug_after_restart(scene: Scene) -> str:
-    return await _require_same_after_restart(scene, _PLUG)
+async def plug_after_restart(context: CheckContext) -> str:
+    return await _require_same_after_restart(context, _PLUG)
 
 
 @check(
@@ -214,8 +216,8 @@ async def plug_after_restart(scene: Scene) -> str:
     fix="Run the health checks apart from the server, and tell every open stream.",
     needs=("hardware.break", "kubelet.restart", "dra.slices-restored"),
 )
-async def health_after_restart(scene: Scene) -> str:
-    return await _require_same_after_restart(scene, _HEALTH)
+async def health_after_restart(context: CheckContext) -> str:
+    return await _require_same_after_restart(context, _HEALTH)
 
 
 @check(
@@ -233,26 +235,26 @@ async def health_after_restart(scene: Scene) -> str:
         "dra.prepare",
     ),
 )
-async def other_devices(scene: Scene) -> str:
-    cycle = await _if_noticed(scene, _PLUG)
-    await _afresh(scene)
-    before, nodes = _usable(scene), {}
-    for plugin in checked_plugins(scene):
+async def other_devices(context: CheckContext) -> str:
+    cycle = await _if_noticed(context, _PLUG)
+    await _afresh(context)
+    before, nodes = _usable(context), {}
+    for plugin in checked_plugins(context):
         with contextlib.suppress(Skip):
             for device in plugin.sample(_SAMPLED_DEVICES):
                 if (plugin.name, device) not in cycle.lost and (
-                    found := grants.host_nodes(await plugin.usual(device))
+                    found := edits.host_nodes(await plugin.usual(device))
                 ):
                     nodes[plugin, device] = found
     if not nodes:
         raise Skip("no other device gives containers a node")
-    scene.spoiled = True
-    async with _changed(scene, _PLUG):
-        if not await _settles(scene, lambda now: now == before - cycle.lost, _PLUG.do):
-            raise Problem(f"a second --unplug withdrew {_named(before - _usable(scene))}")
+    context.spoiled = True
+    async with _changed(context, _PLUG):
+        if not await _settles(context, lambda now: now == before - cycle.lost, _PLUG.do):
+            raise Fail(f"a second --unplug withdrew {_named(before - _usable(context))}")
         for (plugin, device), old in nodes.items():
-            if old - (new := grants.host_nodes((await plugin.trial([device]))[0])):
-                raise Problem(f"for {device}, --unplug {grants.change(old, new)}")
+            if old - (new := edits.host_nodes((await plugin.trial([device]))[0])):
+                raise Fail(f"for {device}, --unplug {edits.change(old, new)}")
     return f"{some(device for _, device in nodes)} stayed the same"
 
 
@@ -266,36 +268,37 @@ async def other_devices(scene: Scene) -> str:
     fix="Keep looking for devices, not only at those that were there at the start.",
     needs=("hardware.unplug", "hardware.break", "restart.after-crash"),
 )
-async def late_device(scene: Scene) -> str:
+async def late_device(context: CheckContext) -> str:
     seen, reason = [], "it takes --unplug and --replug, or --break and --heal"
     for change in (_PLUG, _HEALTH):
         with contextlib.suppress(Skip):
-            if (cycle := await scene.once(_cycle, change)).restored:
-                seen.append(await _start_without(scene, change, cycle.lost))
+            if (cycle := await context.once(_cycle, change)).restored:
+                seen.append(await _start_without(context, change, cycle.lost))
             reason = "its devices do not come back at all"
     if not seen:
         raise Skip(reason)
     return "; ".join(seen)
 
 
-async def _start_without(scene: Scene, change: _Change, lost: _Devices) -> str:
-    await scene.ready()
-    before = _usable(scene)
-    scene.spoiled = True
-    await scene.stop(scene.program)
-    async with _changed(scene, change):
-        mark = scene.record.mark
-        await scene.launch()
+async def _start_without(context: CheckContext, change: _Change, lost: _Devices) -> str:
+    await context.ready()
+    before = _usable(context)
+    context.spoiled = True
+    await context.stop(context.program)
+    async with _changed(context, change):
+        mark = context.record.mark
+        await context.launch()
         # Without any device it may rightly not register, so this wait can run out.
-        await scene.while_running(
-            lambda: not scene.absent(mark) and _usable(scene) == before - lost, scene.limits.start
+        await context.while_running(
+            lambda: not context.absent(mark) and _usable(context) == before - lost,
+            context.limits.start,
         )
-        if not scene.program.running:
-            return f"after {change.do} it {scene.program.fate}, so it would be restarted"
-        if offered := lost & _usable(scene):
-            raise Problem(f"started after {change.do}, it offers {_named(offered)}")
-    if not await _settles(scene, lambda now: now >= before, change.undo):
-        raise Problem(f"started after {change.do}, it does not offer {_named(lost)} later")
+        if not context.program.running:
+            return f"after {change.do} it {context.program.fate}, so it would be restarted"
+        if offered := lost & _usable(context):
+            raise Fail(f"started after {change.do}, it offers {_named(offered)}")
+    if not await _settles(context, lambda now: now >= before, change.undo):
+        raise Fail(f"started after {change.do}, it does not offer {_named(lost)} later")
     return f"{_named(lost)} came after {change.undo}"
 
 
@@ -309,17 +312,17 @@ async def _start_without(scene: Scene, change: _Change, lost: _Devices) -> str:
     needs=("hardware.unplug", "dra.prepare", "dra.unprepare"),
 )
 async def unprepare_unplugged(driver: CheckedDriver) -> str:
-    scene = driver.scene
-    cycle = await _if_noticed(scene, _PLUG)
-    await _afresh(scene)
+    context = driver.context
+    cycle = await _if_noticed(context, _PLUG)
+    await _afresh(context)
     lost = [device for device in driver.devices() if (driver.name, device) in cycle.lost]
     if not lost:
         raise Skip("--unplug removes none of the chosen devices")
     claim = await driver.claim(driver.request_for(lost[:1]))
     await driver.prepare(claim)
-    scene.spoiled = True
-    async with _changed(scene, _PLUG):
+    context.spoiled = True
+    async with _changed(context, _PLUG):
         # It may go on offering a device that is held, so this wait can run out.
-        await _settles(scene, lambda now: (driver.name, lost[0]) not in now, _PLUG.do)
+        await _settles(context, lambda now: (driver.name, lost[0]) not in now, _PLUG.do)
         await driver.unprepare(claim, f"without {lost[0]}, unprepare")
     return f"{lost[0]} was released"

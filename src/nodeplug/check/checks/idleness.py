@@ -1,17 +1,17 @@
 """What the program does when there is nothing to do."""
 
+from nodeplug.check.context import CheckContext
 from nodeplug.check.definition import check
-from nodeplug.check.scene import Scene
-from nodeplug.check.verdicts import Problem, Skip
+from nodeplug.check.errors import Fail, Skip
 from nodeplug.host.procfs import PROC
 
 _RESTS = 10
 
 
-async def _require_rest(scene: Scene, when: str) -> None:
+async def _require_rest(context: CheckContext, when: str) -> None:
     """Time on a CPU would depend on the machine's load. A loop that never sleeps does not."""
-    await scene.at_rest()
-    if not (family := PROC.family(scene.program.pid)):
+    await context.at_rest()
+    if not (family := PROC.family(context.program.pid)):
         raise Skip("this system has no /proc")
     rests = 0
 
@@ -20,8 +20,8 @@ async def _require_rest(scene: Scene, when: str) -> None:
         rests += not any(map(PROC.is_busy, family))
         return rests >= _RESTS
 
-    if not await scene.until(rested, scene.limits.call):
-        raise Problem(f"{when}, it kept a CPU busy for {scene.limits.call:g} s")
+    if not await context.until(rested, context.limits.call):
+        raise Fail(f"{when}, it kept a CPU busy for {context.limits.call:g} s")
 
 
 @check(
@@ -38,8 +38,8 @@ async def _require_rest(scene: Scene, when: str) -> None:
         "NVIDIA/k8s-device-plugin#1937",
     ),
 )
-async def cpu(scene: Scene) -> str:
-    await _require_rest(scene, "with nothing to do")
-    await scene.come_back("a kubelet restart")
-    await _require_rest(scene, "after a kubelet restart")
+async def cpu(context: CheckContext) -> str:
+    await _require_rest(context, "with nothing to do")
+    await context.come_back("a kubelet restart")
+    await _require_rest(context, "after a kubelet restart")
     return "it rests"

@@ -5,10 +5,10 @@ import contextlib
 import signal
 import time
 
+from nodeplug.check.context import CheckContext, Refused
 from nodeplug.check.definition import check, driver_check
+from nodeplug.check.errors import Abort, Fail, Skip
 from nodeplug.check.plugins import CheckedDriver, unknown_claim
-from nodeplug.check.scene import Refused, Scene
-from nodeplug.check.verdicts import Broken, Problem, Skip
 from nodeplug.host import layout
 from nodeplug.host.files import remove
 from nodeplug.kubelet import Event
@@ -33,12 +33,12 @@ _NO_HANDLER = "no handler registered for plugin type: DRAPlugin"
     "again. DRA drivers: keep serving the registration socket.",
     sources=("kubevirt/kubevirt#17122",),
 )
-async def restart(scene: Scene) -> str:
+async def restart(context: CheckContext) -> str:
     slowest = 0.0
     for number in range(1, _RESTARTS + 1):
-        await scene.at_rest()
+        await context.at_rest()
         began = time.monotonic()
-        await scene.recover(await scene.restart_kubelet(), f"kubelet restart {number}")
+        await context.recover(await context.restart_kubelet(), f"kubelet restart {number}")
         slowest = max(slowest, time.monotonic() - began)
     return f"back after {count(_RESTARTS, 'restart')}, in at most {slowest:.2f} s"
 
@@ -52,20 +52,20 @@ async def restart(scene: Scene) -> str:
     "no devices. It closes idle DRA connections after 30 minutes.",
     fix="Treat the end of the stream as the end of the registration, even if no file has changed.",
 )
-async def dropped_connection(scene: Scene) -> str:
-    await scene.at_rest()
-    mark = scene.record.mark
-    await scene.kubelet.drop_connections()
-    await scene.recover(mark, "the connection was dropped", scene.resources)
-    for name in scene.drivers:
-        if not await scene.while_running(scene.serving, scene.limits.recover):
-            raise Problem(f"the kubelet could not connect to {name} again")
+async def dropped_connection(context: CheckContext) -> str:
+    await context.at_rest()
+    mark = context.record.mark
+    await context.kubelet.drop_connections()
+    await context.recover(mark, "the connection was dropped", context.resources)
+    for name in context.drivers:
+        if not await context.while_running(context.serving, context.limits.recover):
+            raise Fail(f"the kubelet could not connect to {name} again")
         try:
-            await CheckedDriver(scene, name).try_unprepare(unknown_claim())
+            await CheckedDriver(context, name).try_unprepare(unknown_claim())
         except Refused as error:
             if error.code is Code.UNAVAILABLE:
                 raise
-    return "it registered again" if scene.resources else "it answered on a new connection"
+    return "it registered again" if context.resources else "it answered on a new connection"
 
 
 @check(
@@ -79,17 +79,17 @@ async def dropped_connection(scene: Scene) -> str:
     fix="Retry without a limit, and try at once when kubelet.sock appears.",
     needs=(_RESTART,),
 )
-async def outage(scene: Scene) -> str:
-    await scene.at_rest()
-    await scene.kubelet.stop()
-    for path in scene.site.sockets():
-        if path.parent == scene.site.plugin_directory:
+async def outage(context: CheckContext) -> str:
+    await context.at_rest()
+    await context.kubelet.stop()
+    for path in context.files.sockets():
+        if path.parent == context.files.plugin_directory:
             remove(path)  # as a kubelet does that starts and then crashes
-    await asyncio.sleep(scene.limits.outage)
-    mark = scene.record.mark
-    await scene.kubelet.start()
-    await scene.recover(mark, f"an outage of {scene.limits.outage:g} s")
-    return f"back after an outage of {scene.limits.outage:g} s"
+    await asyncio.sleep(context.limits.outage)
+    mark = context.record.mark
+    await context.kubelet.start()
+    await context.recover(mark, f"an outage of {context.limits.outage:g} s")
+    return f"back after an outage of {context.limits.outage:g} s"
 
 
 @check(
@@ -103,22 +103,22 @@ async def outage(scene: Scene) -> str:
     needs=(_RESTART,),
     sources=("bottlerocket-os/bottlerocket#4250", "kubernetes/kubernetes#138074"),
 )
-async def starts_late(scene: Scene) -> str:
-    await scene.ready()
-    await scene.stop(scene.program)
-    await scene.kubelet.stop()
-    remove(scene.site.plugin_directory / layout.KUBELET_SOCKET)
-    before = {path: sockets.identity(path) for path in scene.site.sockets()}
-    await scene.launch()
+async def starts_late(context: CheckContext) -> str:
+    await context.ready()
+    await context.stop(context.program)
+    await context.kubelet.stop()
+    remove(context.files.plugin_directory / layout.KUBELET_SOCKET)
+    before = {path: sockets.identity(path) for path in context.files.sockets()}
+    await context.launch()
 
     def listens() -> bool:
-        return any(sockets.identity(path) != before.get(path) for path in scene.site.sockets())
+        return any(sockets.identity(path) != before.get(path) for path in context.files.sockets())
 
-    await scene.while_running(listens, scene.start_seconds * 2 + scene.limits.outage)
-    await asyncio.sleep(scene.limits.idle * 2)  # for its first attempt
-    mark = scene.record.mark
-    await scene.kubelet.start()
-    await scene.recover(mark, "a start without a kubelet")
+    await context.while_running(listens, context.start_seconds * 2 + context.limits.outage)
+    await asyncio.sleep(context.limits.idle * 2)  # for its first attempt
+    mark = context.record.mark
+    await context.kubelet.start()
+    await context.recover(mark, "a start without a kubelet")
     return "it registered when the kubelet came"
 
 
@@ -133,30 +133,30 @@ async def starts_late(scene: Scene) -> str:
     fix="After any failed Register, check that the socket still exists, and try again.",
     needs=(_RESTART,),
 )
-async def restart_while_registering(scene: Scene) -> str:
-    await scene.at_rest()
-    if not scene.record.attempts:
+async def restart_while_registering(context: CheckContext) -> str:
+    await context.at_rest()
+    if not context.record.attempts:
         raise Skip("it registers through plugins_registry, without a Register call")
     frozen = asyncio.Event()
 
     def freeze(event: Event) -> None:
         if event.kind == "register":  # a stopped program cannot complete the registration
-            scene.program.signal(signal.SIGSTOP)
+            context.program.signal(signal.SIGSTOP)
             frozen.set()
 
-    unsubscribe = scene.kubelet.subscribe(freeze)
+    unsubscribe = context.kubelet.subscribe(freeze)
     try:
-        await scene.restart_kubelet()
-        if not await scene.while_running(frozen.is_set, scene.limits.recover):
-            scene.spoiled = True
+        await context.restart_kubelet()
+        if not await context.while_running(frozen.is_set, context.limits.recover):
+            context.spoiled = True
             raise Skip("the running program does not register a second time")
-        await scene.kubelet.stop()
+        await context.kubelet.stop()
     finally:
         unsubscribe()
-    mark = scene.record.mark
-    await scene.kubelet.start()
-    scene.program.signal(signal.SIGCONT)
-    await scene.recover(mark, "its Register call was cut off")
+    mark = context.record.mark
+    await context.kubelet.start()
+    context.program.signal(signal.SIGCONT)
+    await context.recover(mark, "its Register call was cut off")
     return "it registered with the next kubelet"
 
 
@@ -171,17 +171,19 @@ async def restart_while_registering(scene: Scene) -> str:
     fix="Log the error of NotifyRegistrationStatus, and fail the readiness probe.",
 )
 async def refusal(driver: CheckedDriver) -> str:
-    scene = driver.scene
-    scene.spoiled = True
-    path = scene.record.registration_socket(driver.name)
+    context = driver.context
+    context.spoiled = True
+    path = context.record.registration_socket(driver.name)
     status = RegistrationStatus(error=f"RegisterPlugin error -- {_NO_HANDLER} at socket {path}")
-    authority = scene.kubelet.version.registration_authority(path)
-    with contextlib.suppress(Refused, Broken):  # an error is a fair answer, and so is exiting
-        await scene.call(
-            path, authority, methods.NOTIFY_REGISTRATION_STATUS, status, scene.limits.call
+    authority = context.kubelet.version.registration_authority(path)
+    with contextlib.suppress(Refused, Abort):  # an error is a fair answer, and so is exiting
+        await context.call(
+            path, authority, methods.NOTIFY_REGISTRATION_STATUS, status, context.limits.call
         )
-    if await scene.while_running(lambda: _NO_HANDLER in scene.program.output, scene.limits.call):
+    if await context.while_running(
+        lambda: _NO_HANDLER in context.program.output, context.limits.call
+    ):
         return "it logged the kubelet's reason"
-    if scene.program.running:
-        raise Problem(f"its output does not have {_NO_HANDLER!r}")
-    return f"it {scene.program.fate}"
+    if context.program.running:
+        raise Fail(f"its output does not have {_NO_HANDLER!r}")
+    return f"it {context.program.fate}"

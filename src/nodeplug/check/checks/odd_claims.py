@@ -6,8 +6,8 @@ import uuid
 from dataclasses import replace
 
 from nodeplug.check.definition import driver_check
+from nodeplug.check.errors import Fail, Skip, Warn, some
 from nodeplug.check.plugins import REQUESTS, CheckedDriver, cdi_names
-from nodeplug.check.verdicts import Minor, Problem, Skip, some
 from nodeplug.kubelet import Claim
 
 _NEEDS = ("dra.prepare", "dra.unprepare", "dra.cdi-names")
@@ -19,8 +19,8 @@ async def _require_usable(driver: CheckedDriver, claim: Claim, what: str) -> Non
     names = cdi_names(await driver.prepare(claim, f"prepare of {what}"))
     try:
         driver.resolve(names)
-    except Problem as problem:
-        raise Problem(f"{what} has {problem}") from None
+    except Fail as problem:
+        raise Fail(f"{what} has {problem}") from None
     await driver.release(claim, f"unprepare of {what}")
 
 
@@ -52,7 +52,7 @@ async def odd_names(driver: CheckedDriver) -> str:
         second = await _renamed(driver, await driver.claim(), first.name, "another")
     except Skip:
         return "it took the longest names"
-    before = driver.grant(first, devices := await driver.prepare(first))
+    before = driver.edits_of(first, devices := await driver.prepare(first))
     await _require_usable(driver, second, "a namesake in another namespace")
     driver.require_unchanged(first, devices, before, "a namesake in another namespace")
     return "it took the longest names, and a namesake"
@@ -71,7 +71,7 @@ async def odd_names(driver: CheckedDriver) -> str:
 )
 async def shared_claim(driver: CheckedDriver) -> str:
     claim = await driver.claim()
-    await driver.scene.kubelet.reserve(claim, "second-pod", str(uuid.uuid4()))
+    await driver.context.kubelet.reserve(claim, "second-pod", str(uuid.uuid4()))
     await _require_usable(driver, claim, "a claim of two pods")
     return "it was prepared"
 
@@ -95,7 +95,7 @@ async def shared_claim(driver: CheckedDriver) -> str:
 async def subrequests(driver: CheckedDriver) -> str:
     driver.require_gate("DRAPrioritizedList")
     plain = await driver.claim()
-    await driver.scene.kubelet.delete_claim(plain)
+    await driver.context.kubelet.delete_claim(plain)
     usual = await driver.usual(plain.devices[0])
     plain = await driver.claim(driver.request_for(plain.devices[:1], REQUESTS[0]))
     body = copy.deepcopy(plain.body)
@@ -109,12 +109,12 @@ async def subrequests(driver: CheckedDriver) -> str:
     for device in devices:
         named = list(device.request_names)
         if device.cdi_device_ids and named and request["name"] not in named:
-            raise Problem(f"a container asks for {request['name']!r}, and it returns {named}")
-    grant = driver.grant(claim, devices, request["name"])
+            raise Fail(f"a container asks for {request['name']!r}, and it returns {named}")
+    given = driver.edits_of(claim, devices, request["name"])
     # A driver may well tell the container which subrequest it got.
-    if lost := [fact for fact in usual - grant if "REQUEST" not in str(fact)]:
-        raise Problem(f"with subrequests, a container lacks {some(lost)}")
-    return "it got the same" + ("" if driver.scene.options.claim else ", without configuration")
+    if lost := [fact for fact in usual - given if "REQUEST" not in str(fact)]:
+        raise Fail(f"with subrequests, a container lacks {some(lost)}")
+    return "it got the same" + ("" if driver.context.options.claim else ", without configuration")
 
 
 @driver_check(
@@ -134,13 +134,13 @@ async def subrequests(driver: CheckedDriver) -> str:
 async def admin_access(driver: CheckedDriver) -> str:
     driver.require_gate("DRAAdminAccess")
     pod = await driver.claim()
-    before = driver.grant(pod, devices := await driver.prepare(pod))
+    before = driver.edits_of(pod, devices := await driver.prepare(pod))
     watching = replace(driver.request_for(pod.devices), admin_access=True)
     admin = await driver.claim(watching)
     try:
         await driver.prepare(admin, "prepare with admin access")
-    except Problem as problem:
-        raise Minor(str(problem)) from None
+    except Fail as problem:
+        raise Warn(str(problem)) from None
     driver.require_unchanged(pod, devices, before, "an admin claim's prepare")
     await driver.release(admin)
     driver.require_unchanged(pod, devices, before, "an admin claim's unprepare")
@@ -174,16 +174,16 @@ async def force_deleted(driver: CheckedDriver) -> str:
     if any("shareID" in result for result in holder.results):
         raise Skip(f"{some(holder.devices)} may be allocated several times")
     await driver.prepare(holder)
-    await driver.scene.kubelet.delete_claim(holder)
+    await driver.context.kubelet.delete_claim(holder)
     claim = await driver.claim(driver.request_for(holder.devices))
     early = asyncio.create_task(driver.try_prepare(claim))
-    await asyncio.wait([early], timeout=driver.scene.limits.call)
+    await asyncio.wait([early], timeout=driver.context.limits.call)
     answer = early.result().get(claim.uid) if early.done() and not early.exception() else None
     if answer is not None and not answer.error:
-        before = driver.grant(claim, answer.devices)
+        before = driver.edits_of(claim, answer.devices)
         await driver.unprepare(holder)
         driver.require_unchanged(claim, answer.devices, before, "the first claim's late unprepare")
-        raise Minor(f"it prepared {some(claim.devices)} for a second claim while the first had it")
+        raise Warn(f"it prepared {some(claim.devices)} for a second claim while the first had it")
     try:
         await driver.unprepare(holder)
     finally:

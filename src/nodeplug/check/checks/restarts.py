@@ -1,19 +1,26 @@
-"""The program stops, crashes, is replaced or loses its socket."""
+"""The program stops, crashes, is replaced or loses its socket, or its node goes down.
+
+Pods outlive a plugin, and the kubelet does not ask again for what a running pod has. So the next
+instance must mean the same by each ID and CDI name. One crash and one stop are judged by several
+checks each.
+"""
 
 import asyncio
 import contextlib
 import json
+import os
 import signal
 import socket
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeplug.check import grants
-from nodeplug.check.definition import check, plugin_check
-from nodeplug.check.plugins import CheckedPlugin, checked_drivers
-from nodeplug.check.scene import Scene
-from nodeplug.check.verdicts import Problem, Skip, some
+from nodeplug.check import edits
+from nodeplug.check.context import CheckContext
+from nodeplug.check.definition import check, driver_check, plugin_check
+from nodeplug.check.edits import ContainerEdits
+from nodeplug.check.errors import Fail, Skip, some
+from nodeplug.check.plugins import CheckedDriver, CheckedPlugin, cdi_names, checked_drivers
 from nodeplug.host import layout
 from nodeplug.host.files import remove
 from nodeplug.host.procfs import PROC
@@ -28,6 +35,13 @@ _FOREIGN_SPEC = {
     "kind": "other.example.com/card",
     "devices": [{"name": "card0", "containerEdits": {"env": ["CARD=0"]}}],
 }
+_CLAIM_NEEDS = (
+    "dra.prepare",
+    "dra.unprepare",
+    "dra.cdi-names",
+    "dra.prepare-idempotent",
+    "restart.after-crash",
+)
 
 
 @dataclass(frozen=True)
@@ -40,38 +54,40 @@ class _Crash:
     removed_specs: set[Path]
 
 
-def _devices(scene: Scene) -> set[str]:
-    listed = {f"{name} {d.ID}" for name in scene.resources for d in scene.record.listed(name)}
-    return listed | {device for name in scene.drivers for device in scene.record.published(name)}
+def _devices(context: CheckContext) -> set[str]:
+    listed = {f"{name} {d.ID}" for name in context.resources for d in context.record.listed(name)}
+    return listed | {
+        device for name in context.drivers for device in context.record.published(name)
+    }
 
 
-async def _crash(scene: Scene) -> _Crash:
-    await scene.ready()
-    before, own = _devices(scene), scene.site.sockets()
-    await scene.program.aclose()
-    if scene.drivers:  # so that the next slices are the new instance's
-        await scene.record.api.delete_collection("ResourceSlice")
+async def _crash(context: CheckContext) -> _Crash:
+    await context.ready()
+    before, own = _devices(context), context.files.sockets()
+    await context.program.aclose()
+    if context.drivers:  # so that the next slices are the new instance's
+        await context.record.api.delete_collection("ResourceSlice")
     failure = ""
     with contextlib.ExitStack() as stack:
         others = {}
-        for directory in (scene.site.plugin_directory, scene.site.root / layout.REGISTRY):
+        for directory in (context.files.plugin_directory, context.files.root / layout.REGISTRY):
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(str(path := directory / _BYSTANDER))
             listener.listen()
             stack.callback(remove, path)
             others[path] = sockets.identity(path)
-        specs = [path / "other.example.com-card.json" for path in scene.site.cdi_directories]
+        specs = [path / "other.example.com-card.json" for path in context.files.cdi_directories]
         for path in specs:
             path.write_text(json.dumps(_FOREIGN_SPEC))
             stack.callback(remove, path)
         try:
-            await scene.relaunch("SIGKILL")
-        except Problem as problem:
+            await context.relaunch("SIGKILL")
+        except Fail as problem:
             failure = str(problem)
-            scene.spoiled = True
+            context.spoiled = True
         else:
-            await scene.while_running(
-                lambda: len(_devices(scene)) >= len(before), scene.limits.start
+            await context.while_running(
+                lambda: len(_devices(context)) >= len(before), context.limits.start
             )
         removed = {path for path, identity in others.items() if sockets.identity(path) != identity}
         removed_specs = {path for path in specs if not path.exists()}
@@ -79,13 +95,13 @@ async def _crash(scene: Scene) -> _Crash:
     def dead() -> set[Path]:
         return {path for path in own if sockets.probe(path) is sockets.State.DEAD}
 
-    await scene.until(lambda: not dead(), scene.limits.idle)
-    return _Crash(failure, before, _devices(scene), dead(), removed, removed_specs)
+    await context.until(lambda: not dead(), context.limits.idle)
+    return _Crash(failure, before, _devices(context), dead(), removed, removed_specs)
 
 
-async def _survived_crash(scene: Scene) -> _Crash:
-    if (crash := await scene.once(_crash)).failure:
-        raise Problem(crash.failure)
+async def _survived_crash(context: CheckContext) -> _Crash:
+    if (crash := await context.once(_crash)).failure:
+        raise Fail(crash.failure)
     return crash
 
 
@@ -98,8 +114,8 @@ async def _survived_crash(scene: Scene) -> _Crash:
     "after its first out-of-memory kill.",
     fix="Remove the old socket before listening, or use a new name at each start.",
 )
-async def after_crash(scene: Scene) -> str:
-    await _survived_crash(scene)
+async def after_crash(context: CheckContext) -> str:
+    await _survived_crash(context)
     return "it registered again"
 
 
@@ -113,11 +129,11 @@ async def after_crash(scene: Scene) -> str:
     fix="Derive IDs from the hardware: a serial number, a port or a bus address.",
     needs=(_AFTER_CRASH,),
 )
-async def stable_ids(scene: Scene) -> str:
-    crash = await _survived_crash(scene)
+async def stable_ids(context: CheckContext) -> str:
+    crash = await _survived_crash(context)
     if crash.before != crash.after:
         lost, new = crash.before - crash.after, crash.after - crash.before
-        raise Problem(f"gone: {some(lost) or 'none'}; new: {some(new) or 'none'}")
+        raise Fail(f"gone: {some(lost) or 'none'}; new: {some(new) or 'none'}")
     return f"the same {count(len(crash.after), 'device')}"
 
 
@@ -135,12 +151,12 @@ async def same_devices(plugin: CheckedPlugin) -> str:
     one, other = await plugin.pair()
     before = {device: await plugin.usual(device) for device in (one, other)}
     if not (distinct := before[one] ^ before[other]):
-        raise Skip(grants.ALIKE)
-    await plugin.scene.revive("SIGKILL")
-    for device, grant in before.items():
+        raise Skip(edits.ALIKE)
+    await plugin.context.revive("SIGKILL")
+    for device, given in before.items():
         (after,) = await plugin.trial([device])
-        if (grant & distinct) - after:
-            raise Problem(f"for {device}, the restart {grants.change(grant, after)}")
+        if (given & distinct) - after:
+            raise Fail(f"for {device}, the restart {edits.change(given, after)}")
     return f"{one} and {other} are the same"
 
 
@@ -153,9 +169,9 @@ async def same_devices(plugin: CheckedPlugin) -> str:
     fix="At start, remove sockets with your own prefix that refuse connections.",
     needs=(_AFTER_CRASH,),
 )
-async def removes_own_sockets(scene: Scene) -> str:
-    if dead := (await _survived_crash(scene)).dead:
-        raise Problem(f"it left {some(path.name for path in dead)}")
+async def removes_own_sockets(context: CheckContext) -> str:
+    if dead := (await _survived_crash(context)).dead:
+        raise Fail(f"it left {some(path.name for path in dead)}")
     return "none is left"
 
 
@@ -167,9 +183,9 @@ async def removes_own_sockets(scene: Scene) -> str:
     why="Removing them deregisters other vendors' plugins, and storage drivers too.",
     fix="Remove only files that have your own name.",
 )
-async def spares_other_sockets(scene: Scene) -> str:
-    if removed := (await scene.once(_crash)).removed:
-        raise Problem(f"it removed {some(removed)}")
+async def spares_other_sockets(context: CheckContext) -> str:
+    if removed := (await context.once(_crash)).removed:
+        raise Fail(f"it removed {some(removed)}")
     return "both are still there"
 
 
@@ -182,9 +198,9 @@ async def spares_other_sockets(scene: Scene) -> str:
     fix="Remove only specs of your own kind.",
     sources=("openshift/instaslice-operator#920",),
 )
-async def spares_other_specs(scene: Scene) -> str:
-    if removed := (await scene.once(_crash)).removed_specs:
-        raise Problem(f"it removed {some(removed)}")
+async def spares_other_specs(context: CheckContext) -> str:
+    if removed := (await context.once(_crash)).removed_specs:
+        raise Fail(f"it removed {some(removed)}")
     return "both are still there"
 
 
@@ -196,17 +212,17 @@ class _Stop:
     unhandled: bool  # the signal itself ended it
 
 
-async def _stop(scene: Scene) -> _Stop:
-    await scene.at_rest()  # a driver's old slices make it look ready while it still starts
-    scene.spoiled = True
-    handled = any(PROC.handles(pid, signal.SIGTERM) for pid in PROC.family(scene.program.pid))
+async def _stop(context: CheckContext) -> _Stop:
+    await context.at_rest()  # a driver's old slices make it look ready while it still starts
+    context.spoiled = True
+    handled = any(PROC.handles(pid, signal.SIGTERM) for pid in PROC.family(context.program.pid))
     began = time.monotonic()
-    gone = await scene.stop(scene.program)
-    writes = [request for request in scene.record.api.requests if request.time >= began]
+    gone = await context.stop(context.program)
+    writes = [request for request in context.record.api.requests if request.time >= began]
     deleted = any(r.kind == "ResourceSlice" and r.verb.startswith("delete") for r in writes)
     seconds = time.monotonic() - began if gone else None
-    unhandled = not handled and scene.program.returncode == -signal.SIGTERM
-    return _Stop(seconds, scene.site.sockets(), deleted, unhandled)
+    unhandled = not handled and context.program.returncode == -signal.SIGTERM
+    return _Stop(seconds, context.files.sockets(), deleted, unhandled)
 
 
 @check(
@@ -219,11 +235,11 @@ async def _stop(scene: Scene) -> _Stop:
     "and ends in SIGKILL.",
     fix="Handle SIGTERM, and do not wait for open streams: the kubelet never ends them.",
 )
-async def sigterm(scene: Scene) -> str:
-    if (stop := await scene.once(_stop)).seconds is None:
-        raise Problem(f"it was still running after {scene.limits.call:g} s")
+async def sigterm(context: CheckContext) -> str:
+    if (stop := await context.once(_stop)).seconds is None:
+        raise Fail(f"it was still running after {context.limits.call:g} s")
     if stop.unhandled:
-        raise Problem("it has no handler, so as PID 1 of its container it would ignore the signal")
+        raise Fail("it has no handler, so as PID 1 of its container it would ignore the signal")
     return f"it exited in {stop.seconds:.2f} s"
 
 
@@ -237,11 +253,11 @@ async def sigterm(scene: Scene) -> str:
     "node.",
     fix="Handle SIGTERM, and unlink the sockets before exiting.",
 )
-async def removes_sockets(scene: Scene) -> str:
-    if (stop := await scene.once(_stop)).seconds is None:
+async def removes_sockets(context: CheckContext) -> str:
+    if (stop := await context.once(_stop)).seconds is None:
         raise Skip("the program did not exit")
     if stop.sockets:
-        raise Problem(f"it left {some(path.name for path in stop.sockets)}")
+        raise Fail(f"it left {some(path.name for path in stop.sockets)}")
     return "none is left"
 
 
@@ -255,9 +271,9 @@ async def removes_sockets(scene: Scene) -> str:
     "if no instance returns.",
     fix="Do not delete slices on exit.",
 )
-async def slices_kept(scene: Scene) -> str:
-    if (await scene.once(_stop)).deleted_slices:
-        raise Problem("it deleted its slices")
+async def slices_kept(context: CheckContext) -> str:
+    if (await context.once(_stop)).deleted_slices:
+        raise Fail("it deleted its slices")
     return "it deleted none"
 
 
@@ -273,30 +289,32 @@ async def slices_kept(scene: Scene) -> str:
     "UID), keep claims on disk, and register again when the stream ends.",
     needs=("kubelet.dropped-connection", _AFTER_CRASH, "dra.prepare", "dra.unprepare"),
 )
-async def overlap(scene: Scene) -> str:
-    if scene.drivers and not scene.kubelet.version.has(releases.KEEPS_SEVERAL_ENDPOINTS):
+async def overlap(context: CheckContext) -> str:
+    if context.drivers and not context.kubelet.version.has(releases.KEEPS_SEVERAL_ENDPOINTS):
         raise Skip(
-            f"Kubernetes {scene.options.kubernetes} knows one instance of a driver at a time"
+            f"Kubernetes {context.options.kubernetes} knows one instance of a driver at a time"
         )
-    await scene.ready()
-    drivers = checked_drivers(scene)
+    await context.ready()
+    drivers = checked_drivers(context)
     claims = [(driver, await driver.claim()) for driver in drivers]
     for driver, claim in claims:
         await driver.prepare(claim)
-    old, mark = scene.program, scene.record.mark
-    await scene.launch(new_pod=True)
+    old, mark = context.program, context.record.mark
+    await context.launch(new_pod=True)
     # It may rightly wait for the first to leave, so not registering proves nothing yet.
-    patience = min(scene.start_seconds * 1.5 + scene.limits.idle, scene.limits.start)
-    await scene.while_running(lambda: not scene.absent(mark), patience)
-    if not scene.program.running:
-        scene.spoiled = True
-        last_words = scene.program.tail().rpartition("\n")[2]
-        raise Skip(f"a second instance {scene.program.fate}, as when a port is taken: {last_words}")
-    await scene.stop(old)
-    await asyncio.sleep(scene.limits.idle / 2)  # for the kubelet to act on the old one's end
-    if not await scene.while_running(scene.serving, scene.limits.recover):
-        state = "does not serve" if scene.program.running else scene.program.fate
-        raise Problem(f"after the first instance stopped, the second {state}")
+    patience = min(context.start_seconds * 1.5 + context.limits.idle, context.limits.start)
+    await context.while_running(lambda: not context.absent(mark), patience)
+    if not context.program.running:
+        context.spoiled = True
+        last_words = context.program.tail().rpartition("\n")[2]
+        raise Skip(
+            f"a second instance {context.program.fate}, as when a port is taken: {last_words}"
+        )
+    await context.stop(old)
+    await asyncio.sleep(context.limits.idle / 2)  # for the kubelet to act on the old one's end
+    if not await context.while_running(context.serving, context.limits.recover):
+        state = "does not serve" if context.program.running else context.program.fate
+        raise Fail(f"after the first instance stopped, the second {state}")
     for driver, claim in claims:
         await driver.unprepare(claim, "unprepare through the second instance")
         driver.require_no_trace(claim)
@@ -314,20 +332,122 @@ async def overlap(scene: Scene) -> str:
     "well, and counts with --manifest.",
     sources=("k8snetworkplumbingwg/sriov-network-device-plugin#411",),
 )
-async def lost_socket(scene: Scene) -> str:
-    await scene.at_rest()
-    mark = scene.record.mark
-    for path in scene.site.sockets():
+async def lost_socket(context: CheckContext) -> str:
+    await context.at_rest()
+    mark = context.record.mark
+    for path in context.files.sockets():
         remove(path)
 
     def replaced() -> bool:
-        return not scene.absent(mark, scene.drivers) and scene.serving()
+        return not context.absent(mark, context.drivers) and context.serving()
 
-    if await scene.while_running(replaced, scene.limits.recover):
+    if await context.while_running(replaced, context.limits.recover):
         return "it listens again"
-    if scene.program.running and await scene.restarted_by_probe("its sockets were deleted"):
+    if context.program.running and await context.restarted_by_probe("its sockets were deleted"):
         return "its liveness probe fails, and has it restarted"
-    if scene.program.running:
-        raise Problem(f"after {scene.limits.recover:g} s it still runs, and cannot be reached")
-    scene.spoiled = True
-    return f"it {scene.program.fate}, so its container would be restarted"
+    if context.program.running:
+        raise Fail(f"after {context.limits.recover:g} s it still runs, and cannot be reached")
+    context.spoiled = True
+    return f"it {context.program.fate}, so its container would be restarted"
+
+
+@driver_check(
+    "dra.after-crash",
+    "A claim survives a crash of the driver",
+    severity="fail",
+    expected="After SIGKILL the claim's CDI names mean the same, and the new instance prepares and "
+    "unprepares it as soon as it has registered. A new claim gets nothing that was the first's "
+    "alone.",
+    why="Pods outlive the driver. The kubelet does not prepare again when a container restarts, "
+    "and it sends the unprepare to whichever instance runs by then.",
+    fix="Keep each claim's state on disk under plugins/<driver>/, and keep its spec at start. "
+    "Load that state, and find the devices, before registering.",
+    sources=("kubernetes-sigs/dra-driver-cpu#168",),
+    needs=_CLAIM_NEEDS,
+)
+async def claim_after_crash(driver: CheckedDriver) -> str:
+    claim = await driver.claim()
+    before = driver.edits_of(claim, devices := await driver.prepare(claim))
+    exclusive: ContainerEdits = (
+        frozenset()
+    )  # what a second claim does not get while the first has it
+    with contextlib.suppress(Skip):
+        exclusive = before - await _beside(driver)
+    await driver.context.revive("SIGKILL")
+    driver.require_unchanged(claim, devices, before, "the driver's crash")
+    # The kubelet does not prepare a running pod's claim again, so the driver must know by itself.
+    if exclusive and (taken := exclusive & await _beside(driver)):
+        raise Fail(f"after the crash a new claim gets {some(taken)}, which a running pod has")
+    driver.resolve(cdi_names(await driver.prepare(claim, "prepare after the crash")))
+    driver.require_unchanged(claim, devices, before, "prepare after the crash")
+    await driver.unprepare(claim, "unprepare after the crash")
+    return "prepared again and unprepared"
+
+
+async def _beside(driver: CheckedDriver) -> ContainerEdits:
+    """What one more claim gets."""
+    claim = await driver.claim()
+    given = driver.edits_of(claim, await driver.prepare(claim, "prepare of another claim"))
+    await driver.release(claim)
+    return given
+
+
+@driver_check(
+    "dra.after-reboot",
+    "A claim is prepared afresh after a reboot",
+    severity="fail",
+    expected="With /run emptied and a new boot ID, a repeated prepare returns names that resolve.",
+    why="The driver's checkpoint survives a reboot and its CDI specs do not. If it answers from "
+    "the checkpoint, the pod is stuck in CreateContainerError.",
+    fix="Make sure that the spec exists in every prepare, and set the hardware up again when the "
+    "boot ID has changed.",
+    needs=_CLAIM_NEEDS,
+)
+async def after_reboot(driver: CheckedDriver) -> str:
+    context = driver.context
+    claim = await driver.claim()
+    before = cdi_names(await driver.prepare(claim))
+    await context.program.aclose()
+    await context.kubelet.stop()
+    context.files.reboot()
+    await context.kubelet.start()
+    await context.revive("a reboot")
+    after = cdi_names(await driver.prepare(claim, "prepare after the reboot"))
+    if not (before or after):
+        raise Skip("it returns no CDI names")
+    try:
+        driver.resolve({*before, *after})  # the kubelet's checkpoint keeps the earlier names too
+    except Fail as problem:
+        caveat = "" if context.files.isolated else " (without a namespace the boot ID is unchanged)"
+        raise Fail(f"{problem}{caveat}") from None
+    return f"{count(len(after), 'name')} resolved"
+
+
+@driver_check(
+    "dra.damaged-state",
+    "The driver starts with damaged state files",
+    severity="warn",
+    expected="With its files under plugins/, /run and /var/lib cut in half, or emptied, it "
+    "registers and unprepares.",
+    why="A power cut or an upgrade can leave a checkpoint unreadable. A driver that treats this as "
+    "fatal fails on that node until someone logs in.",
+    fix="Write state atomically. Set an unreadable file aside, log that, and go on. If forgetting "
+    "a claim is unsafe for your hardware, stop with an error that names the file and the remedy, "
+    "and accept this warning.",
+    needs=_CLAIM_NEEDS,
+)
+async def damaged_state(driver: CheckedDriver) -> str:
+    context = driver.context
+    damaged = 0
+    for damage, kept in (("cut in half", 0.5), ("emptied", 0)):
+        claim = await driver.claim()
+        await driver.prepare(claim)
+        if not any(path.stat().st_size for path in context.files.state_files()):
+            raise Skip("it keeps no state under plugins/, /run or /var/lib")
+        await context.program.aclose()
+        for path in context.files.state_files():
+            os.truncate(path, int(path.stat().st_size * kept))
+            damaged += 1
+        await context.revive(f"its files were {damage}")
+        await driver.release(claim, f"with its files {damage}, unprepare")
+    return f"it went on after damage to {count(damaged, 'file')}"

@@ -5,10 +5,10 @@ import time
 from collections import Counter
 
 from nodeplug.apiserver.schema import schema
+from nodeplug.check.context import CheckContext
 from nodeplug.check.definition import check, driver_check
+from nodeplug.check.errors import Fail, Skip, some
 from nodeplug.check.plugins import CheckedDriver
-from nodeplug.check.scene import Scene
-from nodeplug.check.verdicts import Problem, Skip, some
 from nodeplug.kube.objects import current_pools, list_at, membership, metadata, slice_spec
 from nodeplug.model.text import count
 
@@ -26,11 +26,11 @@ _INVALID = (400, 422)
     "attributes of at most 64 bytes each.",
     at_start=True,
 )
-async def slices_valid(scene: Scene) -> str:
-    writes = [r for r in scene.record.api.requests if r.is_write and r.kind == "ResourceSlice"]
+async def slices_valid(context: CheckContext) -> str:
+    writes = [r for r in context.record.api.requests if r.is_write and r.kind == "ResourceSlice"]
     if rejected := [request for request in writes if request.code in _INVALID]:
-        raise Problem(rejected[0].message)
-    return f"{count(len(writes), 'write')} and no rejection{scene.record.gate_advice()}"
+        raise Fail(rejected[0].message)
+    return f"{count(len(writes), 'write')} and no rejection{context.record.gate_advice()}"
 
 
 @check(
@@ -44,18 +44,18 @@ async def slices_valid(scene: Scene) -> str:
     fix="Write the same generation and resourceSliceCount into every slice of the pool.",
     at_start=True,
 )
-async def pools_complete(scene: Scene) -> str:
+async def pools_complete(context: CheckContext) -> str:
     def problems() -> list[str]:
         return [
             f"pool {pool.name} has {count(len(pool.slices), 'slice')}, "
             f"and they say {some(pool.declared)}"
-            for pool in current_pools(scene.record.slices(), membership)
-            if pool.driver in scene.drivers and not pool.complete
+            for pool in current_pools(context.record.slices(), membership)
+            if pool.driver in context.drivers and not pool.complete
         ]
 
-    if not await scene.until(lambda: not problems(), scene.limits.recover):
-        raise Problem(problems()[0])
-    return count(len(scene.record.slices()), "slice")
+    if not await context.until(lambda: not problems(), context.limits.recover):
+        raise Fail(problems()[0])
+    return count(len(context.record.slices()), "slice")
 
 
 @check(
@@ -69,13 +69,13 @@ async def pools_complete(scene: Scene) -> str:
     fix="Number devices across the pool, not within each slice.",
     at_start=True,
 )
-async def unique_devices(scene: Scene) -> str:
+async def unique_devices(context: CheckContext) -> str:
     total = 0
-    for driver in scene.drivers:
-        for pool in current_pools(scene.record.slices(driver), membership):
+    for driver in context.drivers:
+        for pool in current_pools(context.record.slices(driver), membership):
             names = Counter(d["name"] for s in pool.slices for d in list_at(s, "spec", "devices"))
             if repeated := [name for name, times in names.items() if times > 1]:
-                raise Problem(f"pool {pool.name} has {some(repeated)} more than once")
+                raise Fail(f"pool {pool.name} has {some(repeated)} more than once")
             total += len(names)
     return count(total, "distinct name")
 
@@ -90,39 +90,39 @@ async def unique_devices(scene: Scene) -> str:
     fix="Get the Node's UID, and add it to metadata.ownerReferences.",
     at_start=True,
 )
-async def slices_owned(scene: Scene) -> str:
-    node = await scene.record.api.get("Node", scene.kubelet.node_name)
+async def slices_owned(context: CheckContext) -> str:
+    node = await context.record.api.get("Node", context.kubelet.node_name)
     assert node
-    if not any(slice_spec(item).get("nodeName") for item in scene.record.slices()):
+    if not any(slice_spec(item).get("nodeName") for item in context.record.slices()):
         raise Skip("no slice has a nodeName")
-    for item in scene.record.slices():
+    for item in context.record.slices():
         owners = [owner.get("uid") for owner in list_at(item, "metadata", "ownerReferences")]
         if slice_spec(item).get("nodeName") and metadata(node)["uid"] not in owners:
-            raise Problem(f"{metadata(item)['name']} is not owned by the Node")
+            raise Fail(f"{metadata(item)['name']} is not owned by the Node")
     return "each has an owner reference"
 
 
 async def _publish_afresh(driver: CheckedDriver) -> None:
     """Restart the driver without its slices. When they are back, it has compared and written."""
-    scene = driver.scene
-    await scene.stop(scene.program)
-    for item in scene.record.slices(driver.name):
-        await scene.record.api.delete("ResourceSlice", metadata(item)["name"])
-    await scene.relaunch("SIGTERM")
-    await scene.while_running(lambda: scene.record.published(driver.name), scene.limits.start)
-    await asyncio.sleep(scene.limits.idle)
+    context = driver.context
+    await context.stop(context.program)
+    for item in context.record.slices(driver.name):
+        await context.record.api.delete("ResourceSlice", metadata(item)["name"])
+    await context.relaunch("SIGTERM")
+    await context.while_running(lambda: context.record.published(driver.name), context.limits.start)
+    await asyncio.sleep(context.limits.idle)
 
 
-async def _require_no_writes(scene: Scene) -> str:
+async def _require_no_writes(context: CheckContext) -> str:
     began = time.monotonic()
 
     def writes() -> list[str]:
-        recent = [request for request in scene.record.api.requests if request.time >= began]
+        recent = [request for request in context.record.api.requests if request.time >= began]
         return [r.verb for r in recent if r.is_write and r.kind == "ResourceSlice"]
 
-    if await scene.until(writes, scene.limits.outage):
-        raise Problem(f"an unprompted {writes()[0]} after {time.monotonic() - began:.1f} s")
-    return f"no write in {scene.limits.outage:g} s"
+    if await context.until(writes, context.limits.outage):
+        raise Fail(f"an unprompted {writes()[0]} after {time.monotonic() - began:.1f} s")
+    return f"no write in {context.limits.outage:g} s"
 
 
 @driver_check(
@@ -136,8 +136,8 @@ async def _require_no_writes(scene: Scene) -> str:
     needs=("dra.slices-valid",),
 )
 async def idle_writes(driver: CheckedDriver) -> str:
-    await asyncio.sleep(driver.scene.limits.idle)
-    return await _require_no_writes(driver.scene)
+    await asyncio.sleep(driver.context.limits.idle)
+    return await _require_no_writes(driver.context)
 
 
 @driver_check(
@@ -151,29 +151,29 @@ async def idle_writes(driver: CheckedDriver) -> str:
     needs=("dra.slices-valid",),
 )
 async def dropped_fields(driver: CheckedDriver) -> str:
-    scene = driver.scene
-    devices = [d for s in scene.record.slices(driver.name) for d in list_at(s, "spec", "devices")]
+    context = driver.context
+    devices = [d for s in context.record.slices(driver.name) for d in list_at(s, "spec", "devices")]
     if not (fields := sorted({field for device in devices for field in device} - {"name"})):
         raise Skip("its devices have only names")
-    known = schema("v1", scene.kubelet.version.minor)["Device"]
+    known = schema("v1", context.kubelet.version.minor)["Device"]
     field = next((name for name in fields if known[name].gate), fields[0])
-    scene.spoiled = True
-    scene.record.api.dropped_device_fields.add(field)
+    context.spoiled = True
+    context.record.api.dropped_device_fields.add(field)
     await _publish_afresh(driver)
-    return f"without {field}, {await _require_no_writes(scene)}"
+    return f"without {field}, {await _require_no_writes(context)}"
 
 
 async def _await_slices(driver: CheckedDriver, devices: int, event: str) -> float:
-    scene, began = driver.scene, time.monotonic()
+    context, began = driver.context, time.monotonic()
 
     def restored() -> bool:
-        return len(scene.record.published(driver.name)) >= devices
+        return len(context.record.published(driver.name)) >= devices
 
-    if await scene.while_running(restored, scene.limits.slices):
+    if await context.while_running(restored, context.limits.slices):
         return time.monotonic() - began
-    if not scene.program.running:
-        raise Problem(f"the program {scene.program.fate} after {event}")
-    raise Problem(f"{scene.limits.slices:g} s after {event}, its slices are not back")
+    if not context.program.running:
+        raise Fail(f"the program {context.program.fate} after {event}")
+    raise Fail(f"{context.limits.slices:g} s after {event}, its slices are not back")
 
 
 @driver_check(
@@ -187,13 +187,13 @@ async def _await_slices(driver: CheckedDriver, devices: int, event: str) -> floa
     fix="Watch your slices, and compare with the server on each event and on a timer.",
 )
 async def slices_restored(driver: CheckedDriver) -> str:
-    scene = driver.scene
-    devices = len(scene.record.published(driver.name))
-    await scene.kubelet.restart()
+    context = driver.context
+    devices = len(context.record.published(driver.name))
+    await context.kubelet.restart()
     seconds = await _await_slices(driver, devices, "a kubelet restart")
     # The Go library takes 30 s, by design, and its first round was already just after a write.
-    if seconds < scene.limits.recover:
-        await scene.record.api.delete_collection("ResourceSlice")
+    if seconds < context.limits.recover:
+        await context.record.api.delete_collection("ResourceSlice")
         seconds = max(seconds, await _await_slices(driver, devices, "a deletion"))
     return f"back in {seconds:.1f} s"
 
@@ -209,9 +209,9 @@ async def slices_restored(driver: CheckedDriver) -> str:
     needs=("dra.slices-restored",),
 )
 async def watch_recovers(driver: CheckedDriver) -> str:
-    scene = driver.scene
-    api, devices = scene.record.api, len(scene.record.published(driver.name))
-    await scene.until(lambda: api.watches, scene.limits.idle)
+    context = driver.context
+    api, devices = context.record.api, len(context.record.published(driver.name))
+    await context.until(lambda: api.watches, context.limits.idle)
     api.drop_watches()
     await api.delete_collection("ResourceSlice")
     api.expire_resource_versions()
@@ -227,14 +227,14 @@ async def watch_recovers(driver: CheckedDriver) -> str:
     fix="List, watch and delete with the field selector spec.driver=<driver>,spec.nodeName=<node>.",
 )
 async def foreign_slices(driver: CheckedDriver) -> str:
-    scene = driver.scene
-    api = scene.record.api
+    context = driver.context
+    api = context.record.api
     planted = {
         "another node": await driver.plant_slice(driver.name, "another-node"),
-        "another driver": await driver.plant_slice("other.example.com", scene.kubelet.node_name),
+        "another driver": await driver.plant_slice("other.example.com", context.kubelet.node_name),
     }
     await _publish_afresh(driver)
     for owner, item in planted.items():
         if (now := await api.get("ResourceSlice", metadata(item)["name"])) != item:
-            raise Problem(f"it {'changed' if now else 'deleted'} the slice of {owner}")
+            raise Fail(f"it {'changed' if now else 'deleted'} the slice of {owner}")
     return "both are unchanged"

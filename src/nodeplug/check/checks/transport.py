@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from nodeplug.check.context import CheckContext, Refused
 from nodeplug.check.definition import check
+from nodeplug.check.errors import Fail, Skip, Warn, some
 from nodeplug.check.plugins import CheckedDriver, checked_drivers, checked_resources
-from nodeplug.check.scene import Refused, Scene
-from nodeplug.check.verdicts import Minor, Problem, Skip, some
 from nodeplug.host import layout
 from nodeplug.model.text import count
 from nodeplug.wire import methods
@@ -31,19 +31,19 @@ class _Socket:
     senders: dict[str, str]  # each kind of authority that kubelets send here, and which ones do
 
 
-def _sockets(scene: Scene) -> list[_Socket]:
-    registry = scene.site.root / layout.REGISTRY
+def _sockets(context: CheckContext) -> list[_Socket]:
+    registry = context.files.root / layout.REGISTRY
     found = []
-    for path in sorted(scene.site.sockets()):
+    for path in sorted(context.files.sockets()):
         if path.is_relative_to(registry):
             found.append(_Socket(path, methods.GET_INFO, {"an encoded path": "1.29 and newer"}))
-        elif path.parent == scene.site.plugin_directory:
+        elif path.parent == context.files.plugin_directory:
             senders = {"a raw path": "1.25 and older", "localhost": "1.26 and newer"}
             found.append(_Socket(path, methods.GET_OPTIONS, senders))
-    for name, info in scene.record.infos.items():
+    for name, info in context.record.infos.items():
         for service in [s for s in info.response.supported_versions if s in methods.UNPREPARE][:1]:
             senders = {"an encoded path": "1.29 to 1.33", "localhost": "1.34 and newer"}
-            found.append(_Socket(scene.endpoint(name), methods.UNPREPARE[service], senders))
+            found.append(_Socket(context.endpoint(name), methods.UNPREPARE[service], senders))
     return found
 
 
@@ -79,19 +79,21 @@ async def _rejected_authorities(socket: _Socket, seconds: float) -> dict[str, Rp
     "off.",
     at_start=True,
 )
-async def authority(scene: Scene) -> str:
-    if not (sockets := _sockets(scene)):
+async def authority(context: CheckContext) -> str:
+    if not (sockets := _sockets(context)):
         raise Skip("it has no socket under the kubelet's root")
-    outcomes = await asyncio.gather(*(_rejected_authorities(s, scene.limits.call) for s in sockets))
+    outcomes = await asyncio.gather(
+        *(_rejected_authorities(s, context.limits.call) for s in sockets)
+    )
     minor = ""
     for socket, rejected in zip(sockets, outcomes, strict=True):
         for kind, error in sorted(rejected.items()):
             seen = f"{socket.path.name} rejects {kind} as :authority"
             if kind in socket.senders:
-                raise Problem(f"{seen}, which Kubernetes {socket.senders[kind]} sends: {error}")
+                raise Fail(f"{seen}, which Kubernetes {socket.senders[kind]} sends: {error}")
             minor = f"{seen}, which other builds of the kubelet may send: {error}"
     if minor:
-        raise Minor(minor)
+        raise Warn(minor)
     return f"{count(len(sockets), 'socket')} treated all three alike"
 
 
@@ -105,19 +107,17 @@ async def authority(scene: Scene) -> str:
     fix="Leave PING frames to the HTTP/2 library, and relax its keepalive enforcement.",
     needs=_ANSWERS,
 )
-async def ping(scene: Scene) -> str:
-    await scene.ready()
-    for name in (*scene.resources, *scene.drivers):
-        path = scene.endpoint(name)
+async def ping(context: CheckContext) -> str:
+    await context.ready()
+    for name in (*context.resources, *context.drivers):
+        path = context.endpoint(name)
         try:
-            async with asyncio.timeout(scene.limits.call):
+            async with asyncio.timeout(context.limits.call):
                 await _ping(path)
         except TimeoutError:
-            raise Problem(
-                f"{path.name} did not acknowledge it in {scene.limits.call:g} s"
-            ) from None
+            raise Fail(f"{path.name} did not acknowledge it in {context.limits.call:g} s") from None
         except (OSError, EOFError):
-            raise Problem(f"{path.name} hung up") from None
+            raise Fail(f"{path.name} hung up") from None
     return "it was acknowledged"
 
 
@@ -153,8 +153,8 @@ def _frame(kind: int, flags: int = 0, payload: bytes = b"") -> bytes:
     fix="Derive what is advertised from what is registered with the gRPC server.",
     needs=_ANSWERS,
 )
-async def advertised(scene: Scene) -> str:
-    await scene.ready()
+async def advertised(context: CheckContext) -> str:
+    await context.ready()
     called: list[str] = []
 
     async def require(what: str, call: Awaitable[object]) -> None:
@@ -163,15 +163,15 @@ async def advertised(scene: Scene) -> str:
             await call
         except Refused as error:
             if error.code is Code.UNIMPLEMENTED:
-                raise Problem(f"it advertises {what}, and {error}") from None
+                raise Fail(f"it advertises {what}, and {error}") from None
 
-    for resource in checked_resources(scene):
-        devices = list(filter(scene.is_chosen, scene.record.healthy(resource.name)))
+    for resource in checked_resources(context):
+        devices = list(filter(context.is_chosen, context.record.healthy(resource.name)))
         if devices and resource.options.get_preferred_allocation_available:
             await require("GetPreferredAllocation", resource.prefer(devices, [], 1))
         if devices and resource.options.pre_start_required:
             await require("PreStartContainer", resource.pre_start(devices[0]))
-    for driver in checked_drivers(scene):
+    for driver in checked_drivers(context):
         for service in (s for s in driver.services if s in methods.PREPARE):
             prepare, unprepare = methods.PREPARE[service], methods.UNPREPARE[service]
             await require(service, driver.call(prepare, prepare.request()))
@@ -179,10 +179,10 @@ async def advertised(scene: Scene) -> str:
         for service in (s for s in driver.services if s in methods.WATCH_HEALTH):
             called.append(service)
             try:
-                await _first_health(driver, service, scene.limits.idle)
+                await _first_health(driver, service, context.limits.idle)
             except RpcError as error:
                 if error.code is Code.UNIMPLEMENTED:
-                    raise Minor(f"it advertises {service}, and that fails: {error}") from None
+                    raise Warn(f"it advertises {service}, and that fails: {error}") from None
     if not called:
         raise Skip("it advertises nothing optional")
     return f"it implements {some(called)}"
@@ -211,23 +211,23 @@ async def _first_health(driver: CheckedDriver, service: str, seconds: float) -> 
     "ever.",
     fix="Send the state of every device when the stream opens, under its name in the slice.",
 )
-async def health(scene: Scene) -> str:
-    await scene.ready()
+async def health(context: CheckContext) -> str:
+    await context.ready()
     reported: set[str] = set()
-    for driver in checked_drivers(scene):
+    for driver in checked_drivers(context):
         for service in (s for s in driver.services if s in methods.WATCH_HEALTH):
             try:
-                message = await _first_health(driver, service, scene.limits.call)
+                message = await _first_health(driver, service, context.limits.call)
             except RpcError as error:
                 if error.code is Code.UNIMPLEMENTED:
                     raise Skip(f"{service} is not implemented") from None
-                raise Problem(f"{service} failed: {error}") from None
+                raise Fail(f"{service} failed: {error}") from None
             if not message or not message.devices:
-                raise Problem(f"{service} reported no device in {scene.limits.call:g} s")
+                raise Fail(f"{service} reported no device in {context.limits.call:g} s")
             healthy = [d.device for d in message.devices if d.health == HEALTHY]
             reported |= (names := {f"{d.pool_name}/{d.device_name}" for d in healthy})
-            if unknown := names - set(scene.record.published(driver.name)):
-                raise Problem(f"it reports {some(unknown)}, which no slice has")
+            if unknown := names - set(context.record.published(driver.name)):
+                raise Fail(f"it reports {some(unknown)}, which no slice has")
     if not reported:
         raise Skip("it reports no device as healthy")
     return f"{count(len(reported), 'device')} reported healthy"

@@ -1,23 +1,187 @@
-"""A device plugin's answers about containers."""
+"""The device plugin API: the ListAndWatch stream, and the answers about containers.
 
+The kubelet's device manager validates little of either. So a mistake shows far from its cause: as
+a device that is missing, or as a pod that is rejected or cannot be created.
+"""
+
+import asyncio
 import contextlib
 import os
 import stat
+import time
+from collections import Counter
+from collections.abc import Iterator
 
-from nodeplug.check import grants
-from nodeplug.check.definition import resource_check
+from nodeplug.check import edits
+from nodeplug.check.context import CheckContext, Refused
+from nodeplug.check.definition import check, resource_check
+from nodeplug.check.errors import Fail, Skip, Warn, some
 from nodeplug.check.plugins import CheckedResource, together
-from nodeplug.check.scene import Refused
-from nodeplug.check.verdicts import Minor, Problem, Skip, some
 from nodeplug.model.text import count
+from nodeplug.wire import methods
 from nodeplug.wire.errors import Code
+from nodeplug.wire.messages import deviceplugin_pb2 as dp
 
+_MAX_ID_LENGTH = 63
+_SENDINGS_ALLOWED = 2  # many plugins send their first list twice
 _ANSWERS = "device-plugin.answers-while-listing"
 _ALLOCATES = (_ANSWERS, "device-plugin.allocate")
 _CONCURRENT_PODS = 4
 _MOST_PREFERRED = 8  # some plugins try every combination
 _MOST_SHARES = 64
 _UNKNOWN_ID = "nodeplug-check-no-such-device"
+
+
+def _devices(context: CheckContext) -> Iterator[dp.Device]:
+    for name in context.record.lists:
+        yield from context.record.listed(name)
+
+
+def _too_large(context: CheckContext) -> list[str]:
+    ends = context.record.events("disconnected")
+    return [event.error for event in ends if event.code is Code.RESOURCE_EXHAUSTED]
+
+
+@check(
+    "device-plugin.message-size",
+    "The device list fits in a gRPC message",
+    "device-plugin",
+    severity="fail",
+    expected="Each ListAndWatch message is well under 4 MiB.",
+    why="The kubelet ends the stream at a larger one, and the limit cannot be raised.",
+    fix="Offer fewer devices, in larger units, or shorten their IDs.",
+    at_start=True,
+)
+async def message_size(context: CheckContext) -> str:
+    if errors := _too_large(context):
+        raise Fail(errors[0])
+    size = max((event.response.ByteSize() for event in context.record.lists.values()), default=0)
+    if size > methods.MAX_MESSAGE_BYTES * 3 // 4:
+        raise Warn(f"a list has {size:,} bytes, over three quarters of the limit")
+    return f"the largest has {size:,} bytes"
+
+
+@check(
+    "device-plugin.health-strings",
+    "Health is spelled as the kubelet spells it",
+    "device-plugin",
+    severity="fail",
+    expected="Every device is 'Healthy' or 'Unhealthy'.",
+    why="The kubelet treats any other text as unhealthy, 'healthy' included, and logs nothing.",
+    fix="Use those two strings exactly.",
+    at_start=True,
+)
+async def health_strings(context: CheckContext) -> str:
+    states = {device.health for device in _devices(context)}
+    if wrong := states - {methods.HEALTHY, methods.UNHEALTHY}:
+        raise Fail(f"it sent {some(map(repr, wrong))}")
+    return f"it sent {some(states)}"
+
+
+@check(
+    "device-plugin.unique-ids",
+    "No two devices share an ID",
+    "device-plugin",
+    severity="fail",
+    expected="Within a resource, each ID appears once.",
+    why="The kubelet merges them silently, so the node has fewer devices than were listed.",
+    fix="Derive the ID from something unique, such as a bus address. To share a device, add a "
+    "number to its ID for each share.",
+    at_start=True,
+)
+async def unique_ids(context: CheckContext) -> str:
+    for name in context.record.lists:
+        ids = Counter(device.ID for device in context.record.listed(name))
+        if repeated := [repr(text) for text, times in ids.items() if times > 1]:
+            raise Fail(f"{name} lists {some(repeated)} more than once")
+    return count(sum(1 for _ in _devices(context)), "distinct ID")
+
+
+@check(
+    "device-plugin.id-length",
+    "Device IDs have 1 to 63 characters",
+    "device-plugin",
+    severity="warn",
+    expected="No ID is empty or longer than 63 characters.",
+    why="That is the API's documented limit. The kubelet does not enforce it today.",
+    fix="Shorten long IDs with a hash.",
+    at_start=True,
+)
+async def id_length(context: CheckContext) -> str:
+    ids = [device.ID for device in _devices(context)]
+    if wrong := [repr(text) for text in ids if not 0 < len(text) <= _MAX_ID_LENGTH]:
+        raise Fail(f"it lists {some(wrong)}")
+    return f"the longest has {max(map(len, ids), default=0)}"
+
+
+@check(
+    "device-plugin.numa-nodes",
+    "NUMA nodes are not negative",
+    "device-plugin",
+    severity="warn",
+    expected="A device names real NUMA nodes, or has no topology.",
+    why="sysfs says -1 for a device without a NUMA node. Passed on, it matches no node, and a "
+    "strict Topology Manager policy rejects the pod.",
+    fix="Leave the topology out when numa_node is -1.",
+    at_start=True,
+)
+async def numa_nodes(context: CheckContext) -> str:
+    if wrong := [d.ID for d in _devices(context) if any(node.ID < 0 for node in d.topology.nodes)]:
+        raise Fail(f"a negative node is given for {some(wrong)}")
+    nodes = {node.ID for device in _devices(context) for node in device.topology.nodes}
+    if not nodes:
+        raise Skip("it names no NUMA node")
+    return f"it names {some(nodes)}"
+
+
+@check(
+    "device-plugin.stream-stays-open",
+    "ListAndWatch stays open",
+    "device-plugin",
+    severity="fail",
+    expected="The stream stays open after the first list, and the plugin registers only once.",
+    why="When the stream ends, even cleanly, the kubelet marks every device unhealthy and never "
+    "calls again. A second registration can make it close the wrong connection.",
+    fix="Keep the handler running until the kubelet hangs up, and register only while no stream "
+    "is open.",
+    at_start=True,
+)
+async def stream_stays_open(context: CheckContext) -> str:
+    await asyncio.sleep(context.limits.idle)
+    for name in context.record.lists:
+        if ends := context.record.events("disconnected", name):
+            raise Fail(f"the stream of {name} ended: {ends[0].error or 'without an error'}")
+        if (times := len(context.record.events("registered", name))) > 1:
+            raise Warn(f"{name} registered {times} times while its stream was open")
+    return "it is open"
+
+
+@check(
+    "device-plugin.quiet-list",
+    "An unchanged list is not sent again and again",
+    "device-plugin",
+    severity="warn",
+    expected="A new message only when a device or its health changes. The list is watched for "
+    "three eighths of the timeout.",
+    why="The kubelet rewrites its checkpoint file for every message.",
+    fix="Compare the list with the one sent last.",
+    at_start=True,
+)
+async def quiet_list(context: CheckContext) -> str:
+    def repeats() -> str:
+        for name, latest in context.record.lists.items():
+            lists = context.record.events(
+                "list", name, after=context.record.registrations[name].number
+            )
+            if (times := sum(e.response == latest.response for e in lists)) > _SENDINGS_ALLOWED:
+                seconds = latest.time - lists[0].time
+                return f"{name} sent the same list {times} times in {seconds:.1f} s"
+        return ""
+
+    watched = time.monotonic() - context.record.registered_at
+    if await context.until(repeats, context.limits.outage - watched):
+        raise Fail(repeats())
+    return f"{count(len(context.record.events('list')), 'message')} in {context.limits.outage:g} s"
 
 
 @resource_check(
@@ -61,7 +225,7 @@ async def allocate(resource: CheckedResource) -> str:
             for device in devices[1:_MOST_SHARES]:
                 if await resource.allocate([device]) == first:
                     return f"{seen}. They are shares, and it refuses two for one container"
-            raise Minor(f"for two devices {error}") from None
+            raise Warn(f"for two devices {error}") from None
     return seen
 
 
@@ -79,17 +243,17 @@ async def allocate(resource: CheckedResource) -> str:
 async def one_response_per_container(resource: CheckedResource) -> str:
     devices = resource.devices()[:2]
     if (got := len(await resource.allocate(devices[:1]))) != 1:
-        raise Problem(f"one container got {count(got, 'response')}")
+        raise Fail(f"one container got {count(got, 'response')}")
     if len(devices) == 1:
         return "one for one"
     try:
         if (got := len(responses := await resource.allocate(devices))) != 1:
             seen = f"one container with two devices got {count(got, 'response')}"
             if responses and all(response == responses[0] for response in responses):
-                raise Minor(f"{seen}. They are equal, so the first will do")
-            raise Problem(seen)
+                raise Warn(f"{seen}. They are equal, so the first will do")
+            raise Fail(seen)
         if (got := len(await resource.allocate(devices[:1], devices[1:]))) != 2:
-            raise Minor(f"two containers got {count(got, 'response')}; today's kubelet sends one")
+            raise Warn(f"two containers got {count(got, 'response')}; today's kubelet sends one")
     except Refused:
         return "one for one, and it refuses more"
     return "one for one, and two for two"
@@ -110,11 +274,11 @@ async def repeated_allocate(resource: CheckedResource) -> str:
     one, other = resource.devices()[0], resource.devices()[-1]
     answers = [await resource.allocate([device]) for device in (one, other, one)]
     try:
-        first, between, second = (resource.grant(a[0]) if a else frozenset() for a in answers)
-    except Problem:  # a name that does not resolve has a check of its own
+        first, between, second = (resource.edits_of(a[0]) if a else frozenset() for a in answers)
+    except Fail:  # a name that does not resolve has a check of its own
         return "it succeeded twice"
-    if one != other and (added := grants.leaked(second, first, between)):
-        raise Problem(f"after {other}, the container for {one} also gets {some(added)}")
+    if one != other and (added := edits.leaked(second, first, between)):
+        raise Fail(f"after {other}, the container for {one} also gets {some(added)}")
     return "it succeeded twice"
 
 
@@ -132,7 +296,7 @@ async def unknown_id(resource: CheckedResource) -> str:
         await resource.allocate([_UNKNOWN_ID])
     except Refused as error:
         return str(error)
-    raise Problem(f"Allocate succeeded for {_UNKNOWN_ID!r}")
+    raise Fail(f"Allocate succeeded for {_UNKNOWN_ID!r}")
 
 
 @resource_check(
@@ -154,14 +318,14 @@ async def host_paths(resource: CheckedResource) -> str:
         raise Skip("it returns no device nodes or mounts")
     for node in nodes:
         if not node.host_path.startswith("/") or not node.container_path.startswith("/"):
-            raise Problem(f"{node.host_path!r} at {node.container_path!r} is not absolute")
+            raise Fail(f"{node.host_path!r} at {node.container_path!r} is not absolute")
         if not _is_device(node.host_path):
-            raise Problem(f"{node.host_path} is not a device node")
+            raise Fail(f"{node.host_path} is not a device node")
     for mount in mounts:
         if not mount.host_path.startswith("/") or not mount.container_path.startswith("/"):
-            raise Problem(f"{mount.host_path!r} at {mount.container_path!r} is not absolute")
+            raise Fail(f"{mount.host_path!r} at {mount.container_path!r} is not absolute")
         if not os.path.exists(mount.host_path):
-            raise Minor(f"the mount {mount.host_path} does not exist")
+            raise Warn(f"the mount {mount.host_path} does not exist")
     return f"{count(len(nodes), 'node')} and {count(len(mounts), 'mount')}"
 
 
@@ -189,7 +353,7 @@ def _is_device(path: str) -> bool:
 async def permissions(resource: CheckedResource) -> str:
     found = {n.permissions for response in await resource.allocate_each() for n in response.devices}
     if wrong := [repr(text) for text in found if not text or set(text) - set("rwm")]:
-        raise Problem(f"it returned {some(wrong)}")
+        raise Fail(f"it returned {some(wrong)}")
     if not found:
         raise Skip("it returns no device nodes")
     return f"it returned {some(found)}"
@@ -208,7 +372,7 @@ async def permissions(resource: CheckedResource) -> str:
     needs=_ALLOCATES,
 )
 async def cdi_names(resource: CheckedResource) -> str:
-    names = {name for answer in await resource.allocate_each() for name in grants.cdi_names(answer)}
+    names = {name for answer in await resource.allocate_each() for name in edits.cdi_names(answer)}
     if not names:
         raise Skip("it returns no CDI names")
     for name in sorted(names):
@@ -250,9 +414,7 @@ async def preference(resource: CheckedResource) -> str:
         valid = set(required) <= set(chosen) <= set(available)
         if len(answers) > 1 or not valid or not len(chosen) == len(set(chosen)) == size:
             including = f" including {some(required)}" if required else ""
-            raise Minor(
-                f"asked for {size} of {some(available)}{including}, it chose {some(chosen)}"
-            )
+            raise Warn(f"asked for {size} of {some(available)}{including}, it chose {some(chosen)}")
     if not stated:
         raise Skip("its preferences are all empty")
     return f"{count(stated, 'answer')}, all valid"
@@ -312,8 +474,8 @@ async def concurrent(resource: CheckedResource) -> str:
     resource.devices(2)
 
     async def start_pod(device: str) -> None:
-        (grant,) = await resource.trial([device])
-        resource.require_own(grant, device)
+        (given,) = await resource.trial([device])
+        resource.require_own(given, device)
         if resource.options.pre_start_required:
             await resource.pre_start(device)
 
@@ -321,7 +483,7 @@ async def concurrent(resource: CheckedResource) -> str:
     for device in devices:  # a fault that shows without company is another check's
         try:
             await start_pod(device)
-        except Problem as problem:
+        except Fail as problem:
             raise Skip(f"even alone, {problem}") from None
     await together(map(start_pod, devices))
     return f"{len(devices)} pods at once"

@@ -1,12 +1,13 @@
 """The fields of a pod and of RBAC that the checker reads."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, field
 
-from nodeplug.check.options import UsageError
+from nodeplug.check.errors import UsageError
 from nodeplug.kube.manifests import title
 from nodeplug.kube.objects import Object
 
@@ -213,3 +214,13 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def find(objects: Sequence[Object], kind: str, name: str, namespace: str | None) -> Object | None:
+    """The last of that name, as after `kubectl apply`. One without a namespace is in any."""
+    for item in reversed(objects):
+        own = item["metadata"].get("namespace") or namespace
+        named = (item["kind"], item["metadata"].get("name")) == (kind, name)
+        if named and namespace in (None, own):
+            return item
+    return None

@@ -1,25 +1,34 @@
-"""How a check ends, other than by returning what it saw."""
+"""How a run is refused, and how a check ends other than by returning what it saw.
+
+A check raises its verdict, so that a helper at any depth can end it. The runner turns the verdict
+into a status.
+"""
 
 from collections.abc import Iterable
 
+from nodeplug.model.errors import ConfigError
 from nodeplug.model.text import first_few
 
 _LISTED = 4
+
+
+class UsageError(ConfigError):
+    """The checker was called wrongly, and no program has run."""
 
 
 class Verdict(Exception):
     """The argument says what was seen."""
 
 
-class Problem(Verdict):
+class Fail(Verdict):
     """The check's expectation is not met. It counts as the check's severity."""
 
 
-class Minor(Verdict):
+class Warn(Verdict):
     """A warning, whatever the check's severity."""
 
 
-class Broken(Verdict):
+class Abort(Verdict):
     """The program hung or crashed: a failure, whatever the check's severity."""
 
 

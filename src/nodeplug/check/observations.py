@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeplug.check.verdicts import some
+from nodeplug.check.errors import some
 from nodeplug.kube.objects import Object, list_at, metadata, slice_spec
 from nodeplug.kube.taints import barring
 from nodeplug.kubelet import Event, Kubelet

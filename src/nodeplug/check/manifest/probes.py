@@ -7,9 +7,8 @@ import socket
 import ssl
 from collections.abc import Callable, Sequence
 
-from nodeplug.check.deployed.schema import ProbeHandler
-from nodeplug.check.deployed.values import LOOPBACK
-from nodeplug.check.deployed.workload import Probe
+from nodeplug.check.manifest.schema import ProbeHandler
+from nodeplug.check.manifest.workload import LOOPBACK, Probe
 from nodeplug.check.program import Program
 from nodeplug.wire.probe import health_failure
 

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from nodeplug.check.catalogue import CHECKS, select
-from nodeplug.check.options import UsageError
+from nodeplug.check.checks import CHECKS, select
+from nodeplug.check.errors import UsageError
 from tools.generate import checks_page
 
 

@@ -2,8 +2,8 @@ import asyncio
 
 import grpc
 
-from nodeplug.check.deployed import probes, schema
-from nodeplug.check.deployed.workload import Probe
+from nodeplug.check.manifest import probes, schema
+from nodeplug.check.manifest.workload import Probe
 
 
 async def failure(kind, **handler):

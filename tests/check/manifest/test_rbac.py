@@ -2,10 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from nodeplug.check.checks import deployment
-from nodeplug.check.deployed import schema
-from nodeplug.check.deployed.rbac import Access, Permissions
-from nodeplug.check.verdicts import Problem
+from nodeplug.check.checks import manifests
+from nodeplug.check.errors import Fail
+from nodeplug.check.manifest import schema
+from nodeplug.check.manifest.rbac import Access, Permissions
 from nodeplug.kube.manifests import parse_manifest, read_manifest
 from nodeplug.kube.releases import Release
 from tests.check.support import MANIFEST
@@ -68,14 +68,14 @@ async def test_device_status_takes_a_verb_of_its_own_from_1_36(kubernetes, verb,
         schema.PolicyRule((verb,), ("*",), ("resourceclaims/driver",), ("cards.io",)),
     ]
     permissions = Permissions("vendor/cards", tuple(("", rule) for rule in rules), ())
-    scene = SimpleNamespace(
+    context = SimpleNamespace(
         options=SimpleNamespace(workload=SimpleNamespace(permissions=permissions)),
         kubelet=SimpleNamespace(version=Release.parse(kubernetes)),
         drivers=["cards.io"],
         accesses=lambda: {Access("update", "resource.k8s.io", "resourceclaims/status", "a", "b")},
     )
     if refused:
-        with pytest.raises(Problem, match="may not associated-node:update resourceclaims"):
-            await deployment.rbac.body(scene)
+        with pytest.raises(Fail, match="may not associated-node:update resourceclaims"):
+            await manifests.rbac.body(context)
     else:
-        assert "may make" in await deployment.rbac.body(scene)
+        assert "may make" in await manifests.rbac.body(context)

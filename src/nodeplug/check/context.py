@@ -1,4 +1,9 @@
-"""The program beside its kubelet, and the things that checks do to the two."""
+"""The program beside its kubelet, and the things that checks do to the two.
+
+Checks share one kubelet and one instance for as long as that is safe, since a start can take
+seconds. A check that finds a fault, or leaves the node changed, marks the context `spoiled`, and
+the next gets a clean node. So one fault fails one check. Every wait comes from `limits`.
+"""
 
 import asyncio
 import contextlib
@@ -11,14 +16,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
-from nodeplug.check.deployed import container, probes
-from nodeplug.check.deployed.rbac import Access
-from nodeplug.check.deployed.workload import Probe
+from nodeplug.check.errors import Abort, Fail, Skip, Warn, some
+from nodeplug.check.filesystem import NODE_NAME, NodeFilesystem
+from nodeplug.check.manifest import container, probes
+from nodeplug.check.manifest.rbac import Access
+from nodeplug.check.manifest.workload import Probe
+from nodeplug.check.observations import Observations, listening
 from nodeplug.check.options import CheckOptions
 from nodeplug.check.program import Program
-from nodeplug.check.record import Observations, listening
-from nodeplug.check.site import NODE_NAME, Site
-from nodeplug.check.verdicts import Broken, Minor, Problem, Skip, some
 from nodeplug.host import layout
 from nodeplug.host.placeholders import Placeholders
 from nodeplug.host.process import kill_family
@@ -31,12 +36,11 @@ from nodeplug.wire.methods import Request, Response, Unary
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
-
 _POLL_SECONDS = 0.01
 _RECOVERY_STEPS = 8
 
 
-class Refused(Problem):
+class Refused(Fail):
     """The program answered a call with an error."""
 
     def __init__(self, call: str, error: RpcError) -> None:
@@ -44,11 +48,11 @@ class Refused(Problem):
         self.code = error.code
 
 
-class NoRestart(Broken):
+class NoRestart(Abort):
     """The program does not start on a clean node any more, so no check can go on."""
 
 
-class Scene:
+class CheckContext:
     kubelet: Kubelet
     record: Observations
     program: Program
@@ -56,7 +60,7 @@ class Scene:
     def __init__(
         self,
         options: CheckOptions,
-        site: Site,
+        files: NodeFilesystem,
         *,
         owns_process: bool = False,
         log: Callable[[bytes], None] | None = None,
@@ -64,7 +68,7 @@ class Scene:
         """If it `owns_process`, every descendant of this process is taken for the program's."""
         self.options = options
         self.limits = options.limits
-        self.site = site
+        self.files = files
         # What the program registered when it first started, and how long that took.
         self.resources: list[str] = []
         self.drivers: list[str] = []
@@ -87,9 +91,9 @@ class Scene:
         self._offering, self._accesses = self.offering(), self.accesses()
         await self.aclose()
         await self._end_daemons()
-        self.site.clear()
+        self.files.clear()
         kubelet = Kubelet(
-            self.site.root,
+            self.files.root,
             kubernetes=self.options.kubernetes,
             gates=self.options.gates,
             node_name=NODE_NAME,
@@ -98,9 +102,9 @@ class Scene:
         self.record = Observations(kubelet)
         self._opened = True
         self.record.api.load(self.options.objects)
-        self.record.api.write_service_account(self.site.service_account)
+        self.record.api.write_service_account(self.files.service_account)
         if workload := self.options.workload:
-            (self.site.service_account / "namespace").write_text(workload.namespace)
+            (self.files.service_account / "namespace").write_text(workload.namespace)
         self.spoiled = self.hung = False
         await self.launch()
 
@@ -126,7 +130,7 @@ class Scene:
         if not (workload := self.options.workload):
             return Program(command, environment, log)
         return container.start(
-            workload, self.site, self._pod_uid, command, environment, log, is_main=is_main
+            workload, self.files, self._pod_uid, command, environment, log, is_main=is_main
         )
 
     async def probe(self, probe: Probe) -> str:
@@ -152,7 +156,7 @@ class Scene:
         deadline = time.monotonic() + self.limits.recover
         while failure := await self.liveness_failure():
             if time.monotonic() > deadline:
-                raise Problem(f"after {event} its liveness probe fails for good: {failure}")
+                raise Fail(f"after {event} its liveness probe fails for good: {failure}")
         return True
 
     async def run(self, flag: str, script: str) -> None:
@@ -167,9 +171,9 @@ class Scene:
 
     def _filled(self, *words: str) -> list[str]:
         placeholders = Placeholders(
-            root=self.site.root,
-            plugin_directory=self.site.plugin_directory,
-            cdi_directory=self.site.cdi_directory,
+            root=self.files.root,
+            plugin_directory=self.files.plugin_directory,
+            cdi_directory=self.files.cdi_directory,
             kubeconfig=self.kubelet.kubeconfig,
             node_name=self.kubelet.node_name,
             pod_uid=self._pod_uid,
@@ -181,7 +185,7 @@ class Scene:
         environment = {
             k: v for k, v in os.environ.items() if not k.startswith("KUBERNETES_SERVICE_")
         }
-        if self.site.isolated:
+        if self.files.isolated:
             environment |= self.record.api.in_cluster_environment
         direct = [os.environ.get("NO_PROXY") or os.environ.get("no_proxy"), self.record.api.host]
         environment |= dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join(filter(None, direct)))
@@ -207,7 +211,9 @@ class Scene:
         return self.program.running and bool(condition())
 
     async def once(
-        self, experiment: Callable[["Scene", *Arguments], Awaitable[T]], *arguments: *Arguments
+        self,
+        experiment: Callable[["CheckContext", *Arguments], Awaitable[T]],
+        *arguments: *Arguments,
     ) -> T:
         """Run an experiment that several checks judge, or recall its outcome."""
         if (key := (experiment, arguments)) not in self._findings:
@@ -246,7 +252,7 @@ class Scene:
         before = {name: len(self.record.usable(name)) for name in (*self.resources, *self.drivers)}
         try:
             await self.recover(await self.restart_kubelet(), event)
-        except (Minor, Problem) as verdict:
+        except (Warn, Fail) as verdict:
             self.spoiled = True
             raise Skip(str(verdict)) from None
         if not await self.while_running(
@@ -263,7 +269,7 @@ class Scene:
                 return
             if not self.program.running:
                 self.spoiled = True
-                raise Broken(f"the program {self.program.fate} by itself, before this check")
+                raise Abort(f"the program {self.program.fate} by itself, before this check")
         await self.open()
         if not await self.while_running(
             lambda: not self.absent(-1) and self._has_devices(), self.limits.start
@@ -324,12 +330,12 @@ class Scene:
         if self.program.running:
             seen = f"{self.limits.recover:g} s after {event}, {self.describe_absence(mark)}"
             if await self.restarted_by_probe(event):
-                raise Minor(f"{seen}. It works once its liveness probe has had it restarted")
-            raise Problem(seen)
+                raise Warn(f"{seen}. It works once its liveness probe has had it restarted")
+            raise Fail(seen)
         exited, lifetime = self.program, self.program.age
         await self.relaunch(f"it {exited.fate} after {event}")
         await self._rule_out_crash_loop(lifetime)
-        raise Minor(
+        raise Warn(
             f"the program {exited.fate} after {event}. It works once restarted, but the kubelet "
             "delays repeated restarts by up to five minutes"
         )
@@ -340,7 +346,7 @@ class Scene:
             return
         seconds = lifetime * 1.25 + self.limits.idle - self.program.age
         if await self.until(lambda: not self.program.running, seconds):
-            raise Broken(
+            raise Abort(
                 f"the program {self.program.fate} by itself, {self.program.age:.1f} s after "
                 "it started"
             )
@@ -361,13 +367,13 @@ class Scene:
         mark = self.record.mark
         await self.launch()
         if not await self.while_running(lambda: not self.absent(mark), self.limits.start):
-            raise Problem(f"started again after {event}, {self.describe_absence(mark)}")
+            raise Fail(f"started again after {event}, {self.describe_absence(mark)}")
 
     async def revive(self, event: str) -> None:
         """`relaunch`, and wait until the new instance takes calls."""
         await self.relaunch(event)
         if not await self.while_running(self.serving, self.limits.recover):
-            raise Problem(f"started again after {event}, it registered but does not serve")
+            raise Fail(f"started again after {event}, it registered but does not serve")
 
     def _connected(self) -> bool:
         return any(resource.connected for resource in self.kubelet.resources.values())
@@ -380,16 +386,16 @@ class Scene:
         request: Request | None,
         seconds: float,
     ) -> Response:
-        """Raises Refused if the answer is an error, and Broken if there is none."""
+        """Raises Refused if the answer is an error, and Abort if there is none."""
         try:
             async with RpcClient(path, authority=authority) as client:
                 return await client.call(method, request, timeout=seconds)
         except RpcError as error:
             if error.code is Code.DEADLINE_EXCEEDED:
                 self.hung = True
-                raise Broken(f"{method.name} got no answer in {seconds:g} s") from None
+                raise Abort(f"{method.name} got no answer in {seconds:g} s") from None
             if error.code is Code.UNAVAILABLE and await self._died(path):
-                raise Broken(f"the program {self.program.fate} during {method.name}") from None
+                raise Abort(f"the program {self.program.fate} during {method.name}") from None
             raise Refused(method.name, error) from None
 
     async def _died(self, path: Path) -> bool:

@@ -3,11 +3,11 @@
 import pytest
 
 from nodeplug.cdi.spec import ContainerEdits
-from nodeplug.check import grants
+from nodeplug.check import edits
 
 
-def grant(*variables):
-    return grants.grant_of(ContainerEdits(env=list(variables)))
+def edits_of(*variables):
+    return edits.combined(ContainerEdits(env=list(variables)))
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ def grant(*variables):
     ],
 )
 def test_a_variable_may_be_merged_in_any_way(one, other, both, lost):
-    assert bool(grants.missing(grant(*both), grant(*one), grant(*other))) == lost
+    assert bool(edits.missing(edits_of(*both), edits_of(*one), edits_of(*other))) == lost
 
 
 @pytest.mark.parametrize(
@@ -37,9 +37,9 @@ def test_a_variable_may_be_merged_in_any_way(one, other, both, lost):
     ],
 )
 def test_only_another_devices_id_is_a_mistake(value, device, devices, mistaken):
-    assert grants.mistaken_for(grant(f"FOO={value}"), device, devices) == mistaken
+    assert edits.mistaken_for(edits_of(f"FOO={value}"), device, devices) == mistaken
 
 
 def test_a_value_that_differs_each_time_is_no_leak():
-    assert not grants.leaked(grant("SEED=3"), grant("SEED=1"), grant("SEED=2"))
-    assert grants.leaked(grant("IDS=1,2"), grant("IDS=1"), grant("IDS=2"))
+    assert not edits.leaked(edits_of("SEED=3"), edits_of("SEED=1"), edits_of("SEED=2"))
+    assert edits.leaked(edits_of("IDS=1,2"), edits_of("IDS=1"), edits_of("IDS=2"))

@@ -1,4 +1,7 @@
-"""What a run found, and how it reads."""
+"""What a run found, and what it tells while it goes on.
+
+These values cross from the worker to the supervisor, and their fields are the keys of `--json`.
+"""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -89,3 +92,21 @@ def objections(report: Report, *, strict: bool) -> list[Result]:
 def passes(report: Report, *, strict: bool) -> bool:
     ran = bool(report.having("pass", "warn", "fail"))
     return ran and not objections(report, strict=strict) and not (strict and report.outdated)
+
+
+@dataclass(frozen=True)
+class Begun:
+    """A check has started."""
+
+    id: str
+    title: str
+
+
+@dataclass(frozen=True)
+class Written:
+    """The next piece of the log."""
+
+    data: bytes
+
+
+Progress = Begun | Written | Result

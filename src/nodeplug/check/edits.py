@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from nodeplug.cdi.spec import ContainerEdits
-from nodeplug.check.verdicts import some
+from nodeplug.cdi import spec
+from nodeplug.check.errors import some
 from nodeplug.wire.messages import deviceplugin_pb2 as dp
 
 _NODE, _VARIABLE = "the host's", "the variable"
@@ -17,7 +17,7 @@ ALIKE = "its devices give containers the same, as shares of one device do"
 _CDI_ANNOTATION = "cdi.k8s.io/"
 
 
-class GrantFact(NamedTuple):
+class Edit(NamedTuple):
     kind: str
     value: str
     name: str = ""
@@ -26,7 +26,7 @@ class GrantFact(NamedTuple):
         return f"{self.name}={self.value}" if self.name else f"{self.kind} {self.value}"
 
 
-Grant = frozenset[GrantFact]
+ContainerEdits = frozenset[Edit]
 
 
 def cdi_names(response: dp.ContainerAllocateResponse) -> list[str]:
@@ -36,82 +36,86 @@ def cdi_names(response: dp.ContainerAllocateResponse) -> list[str]:
     return [*(device.name for device in response.cdi_devices), *annotated]
 
 
-def grant_of(edits: ContainerEdits, response: dp.ContainerAllocateResponse | None = None) -> Grant:
+def combined(
+    resolved: spec.ContainerEdits, response: dp.ContainerAllocateResponse | None = None
+) -> ContainerEdits:
     """Within Allocate's answer the first at a path wins, and CDI edits replace that."""
     response = response or dp.ContainerAllocateResponse()
     nodes = {node.container_path: node.host_path for node in reversed(response.devices)}
-    nodes |= {node.path: node.host_path or node.path for node in edits.device_nodes}
+    nodes |= {node.path: node.host_path or node.path for node in resolved.device_nodes}
     mounts = {mount.container_path: mount.host_path for mount in reversed(response.mounts)}
-    mounts |= {mount.container_path: mount.host_path for mount in edits.mounts}
+    mounts |= {mount.container_path: mount.host_path for mount in resolved.mounts}
     variables = {k: v for k, v in response.annotations.items() if not k.startswith(_CDI_ANNOTATION)}
     variables |= response.envs
-    variables |= {name: value for name, _, value in (entry.partition("=") for entry in edits.env)}
+    variables |= {
+        name: value for name, _, value in (entry.partition("=") for entry in resolved.env)
+    }
     return frozenset(
         [
-            *(GrantFact(_NODE, path) for path in nodes.values()),
-            *(GrantFact("a node at", inside) for inside, host in nodes.items() if inside != host),
-            *(GrantFact("the mount of", path) for path in mounts.values()),
-            *(GrantFact("the interface", each.host_interface_name) for each in edits.net_devices),
-            *(GrantFact(_VARIABLE, value, name) for name, value in variables.items()),
+            *(Edit(_NODE, path) for path in nodes.values()),
+            *(Edit("a node at", inside) for inside, host in nodes.items() if inside != host),
+            *(Edit("the mount of", path) for path in mounts.values()),
+            *(Edit("the interface", each.host_interface_name) for each in resolved.net_devices),
+            *(Edit(_VARIABLE, value, name) for name, value in variables.items()),
         ]
     )
 
 
-def anonymous(grant: Grant, stand_ins: Mapping[str, str]) -> Grant:
+def anonymous(given: ContainerEdits, stand_ins: Mapping[str, str]) -> ContainerEdits:
     """With words that differ for each claim replaced, so that claims can be compared."""
     pattern = re.compile("|".join(map(re.escape, stand_ins)))
 
     def plain(text: str) -> str:
         return pattern.sub(lambda found: stand_ins[found[0]], text)
 
-    return frozenset(GrantFact(fact.kind, plain(fact.value), plain(fact.name)) for fact in grant)
+    return frozenset(Edit(fact.kind, plain(fact.value), plain(fact.name)) for fact in given)
 
 
-def missing(grant: Grant, device: Grant, other: Grant) -> Grant:
-    """The facts of `device` that `grant` should have too, and that `other` does not share.
+def missing(given: ContainerEdits, device: ContainerEdits, other: ContainerEdits) -> ContainerEdits:
+    """The facts of `device` that `given` should have too, and that `other` does not share.
 
     Values may be merged in any way, so a variable counts only if it is gone or is the other's.
     """
-    values = {fact.name: fact.value for fact in grant if fact.kind == _VARIABLE}
+    values = {fact.name: fact.value for fact in given if fact.kind == _VARIABLE}
 
-    def lost(fact: GrantFact) -> bool:
+    def lost(fact: Edit) -> bool:
         if fact.kind != _VARIABLE:
             return True
         if any(_has(value, fact.value) for value in values.values()):
             return False
         return fact.name not in values or fact._replace(value=values[fact.name]) in other
 
-    return frozenset(filter(lost, device - other - grant))
+    return frozenset(filter(lost, device - other - given))
 
 
-def leaked(grant: Grant, device: Grant, other: Grant) -> Grant:
-    """The facts in a grant for `device` alone that come from `other`."""
+def leaked(given: ContainerEdits, device: ContainerEdits, other: ContainerEdits) -> ContainerEdits:
+    """The facts in what is given for `device` alone that come from `other`."""
     own = other - device
 
-    def foreign(fact: GrantFact) -> bool:
+    def foreign(fact: Edit) -> bool:
         usual = [each.value for each in device if each.name == fact.name]
         theirs = [each.value for each in own if each.name and each.name == fact.name]
         return fact in own or any(
             usual and _has(fact.value, value) and not _has(usual[0], value) for value in theirs
         )
 
-    return frozenset(filter(foreign, grant))
+    return frozenset(filter(foreign, given))
 
 
-def mistaken_for(grant: Grant, device: str, devices: Iterable[str]) -> list[str]:
-    """Other devices that a grant names, if it does not name its own."""
-    text = "\n".join(sorted(fact.value for fact in grant))
+def mistaken_for(given: ContainerEdits, device: str, devices: Iterable[str]) -> list[str]:
+    """Other devices that the edits name, if they do not name their own."""
+    text = "\n".join(sorted(fact.value for fact in given))
     if _has(text, device):
         return []
     # A number may mean anything, and a part's name often begins with that of its whole.
     return [each for each in devices if not (each.isdigit() or each in device) and _has(text, each)]
 
 
-def host_nodes(grant: Grant) -> Grant:
-    return frozenset(fact for fact in grant if fact.kind == _NODE)
+def host_nodes(given: ContainerEdits) -> ContainerEdits:
+    return frozenset(fact for fact in given if fact.kind == _NODE)
 
 
-def change(before: Grant, after: Grant) -> str:
+def change(before: ContainerEdits, after: ContainerEdits) -> str:
     """The end of a sentence."""
     return f"replaced {some(before - after) or 'nothing'} by {some(after - before) or 'nothing'}"
 

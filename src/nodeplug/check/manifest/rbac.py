@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nodeplug.check.deployed import schema
-from nodeplug.check.deployed.values import find
+from nodeplug.check.manifest import schema
 from nodeplug.kube.objects import Object
 
 _PATH = re.compile(
@@ -59,7 +58,7 @@ class Permissions:
             if not any(_is(subject, scope, namespace, account) for subject in binding.subjects):
                 continue
             kind, name = binding.role_ref.kind, binding.role_ref.name
-            item = find(objects, kind, name, scope if kind == "Role" else None)
+            item = schema.find(objects, kind, name, scope if kind == "Role" else None)
             role = schema.read(item, schema.Role) if item else None
             if role and not role.aggregation_rule:
                 rules += [(scope, rule) for rule in role.rules]
