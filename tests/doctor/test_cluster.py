@@ -106,7 +106,7 @@ def test_this_machines_files_are_not_held_against_another_node(node):
 def test_a_call_counts_as_blocked_only_if_a_second_dump_shows_it(
     node, monkeypatch, second, expected
 ):
-    monkeypatch.setattr("nodeplug.doctor.collectors.proxied._CONFIRM_SECONDS", 0)
+    monkeypatch.setattr("nodeplug.doctor.collectors.cluster._CONFIRM_SECONDS", 0)
     node.api(answers({f"{NODE}/proxy/debug/pprof/goroutine": iter([dump(7), second]).__next__}))
     assert node.collect().blocked_calls == expected
 

@@ -5,18 +5,18 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from nodeplug.diagnosis import explain
 from nodeplug.doctor import facts as f
 from nodeplug.doctor import storage
 from nodeplug.doctor.diagnose import diagnose
+from nodeplug.doctor.messages import explain
 from nodeplug.doctor.redaction import cleaned
 from nodeplug.doctor.rules import wording
-from tests.diagnosis.field import REPORTS
-from tests.diagnosis.messages import MESSAGES
 from tests.doctor.fake_cluster import answers, busy, find, run
 from tests.doctor.fake_node import PLUGINS, doctor
 from tests.doctor.faults import FAULTS, broken, change, waiting
 from tests.doctor.log_forms import FORMS
+from tests.doctor.messages.field import REPORTS
+from tests.doctor.messages.samples import MESSAGES
 
 SECRET = "Zq9MadeUp"  # with no label, so no pattern could know it
 KNOWN = "Failed to initialize NVML: Unknown Error"

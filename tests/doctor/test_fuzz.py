@@ -10,9 +10,9 @@ from nodeplug.doctor import storage
 from nodeplug.doctor.diagnose import diagnose
 from nodeplug.doctor.logs import read_log
 from nodeplug.model.errors import ConfigError
-from tests.diagnosis.messages import MESSAGES
 from tests.doctor.faults import FAULTS, broken
 from tests.doctor.log_forms import FORMS
+from tests.doctor.messages.samples import MESSAGES
 from tests.fuzzing import mutate_bytes, mutate_values, places, run_for_the_given_seconds
 
 LOGS = [*FORMS.values(), *(message for _, _, message in MESSAGES)]

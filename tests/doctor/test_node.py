@@ -9,7 +9,7 @@ import zlib
 
 import pytest
 
-from nodeplug.doctor.collectors import checkpoints, plugins
+from nodeplug.doctor.collectors import devices, plugins
 from nodeplug.doctor.facts import GateSetting, Holding
 from nodeplug.doctor.rules import findings
 from nodeplug.wire.messages import cri_pb2 as cri
@@ -190,7 +190,7 @@ def test_pods_are_never_listed_since_any_plugin_may_be_in_allocate(node):
 def test_a_read_that_never_returns_is_abandoned(node, monkeypatch):
     dead_mount = threading.Event()
     node.callback(dead_mount.set)
-    monkeypatch.setattr(checkpoints, "collect", lambda *arguments: dead_mount.wait())
+    monkeypatch.setattr(devices, "read_checkpoints", lambda *arguments: dead_mount.wait())
     assert "in time" in skipped(node.collect(deadline=0.2))["checkpoints"]
 
 

@@ -15,7 +15,7 @@ _APIS = {DEVICE_PLUGIN: "device-plugin", DRA_PLUGIN: "dra", "CSIPlugin": "csi"}
 _STATES = {"stale": "no listener", "silent": "frozen", "denied": "no access"}
 _REGISTRATION = {True: "registered", False: "not registered", None: "answering"}
 # A pod that fails at one of these does not wait for any fault of a node or a plugin to be mended.
-_OWN_STEPS = ("class", "selector", "holders", "scheduler", "topology")
+_OWN_STAGES = ("class", "selector", "holders", "scheduler", "topology")
 
 
 def diagnose(facts: Facts) -> DoctorReport:
@@ -50,7 +50,7 @@ def _asked_about(facts: Facts, findings: list[Finding]) -> list[Finding]:
         return findings
     shown = {pod.name for pod in facts.pods or () if facts.is_asked_about(pod)}
     kept = [each for each in findings if not each.pods or not shown.isdisjoint(each.pods)]
-    kept.sort(key=lambda each: not (facts.pod in each.pods and each.step in _OWN_STEPS))
+    kept.sort(key=lambda each: not (facts.pod in each.pods and each.step in _OWN_STAGES))
     return kept
 
 

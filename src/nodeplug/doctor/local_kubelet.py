@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from nodeplug.doctor.collectors import kubelet
-from nodeplug.doctor.collectors.host import HostFiles, Unavailable
+from nodeplug.doctor.collectors.sources import HostFiles, Unavailable
 from nodeplug.host import layout
 from nodeplug.kube import checkpoints
 from nodeplug.model.errors import ConfigError

@@ -19,7 +19,7 @@ class Finding(Struct):
     evidence: list[str]
     fix: str
     inferred: bool = False  # the evidence points this way, and does not prove it
-    step: str = ""  # the first one of the pods' way that fails
+    step: str = ""  # the first stage that its pods have not passed
     pods: list[str] = []  # those that it accounts for
     nodes: list[str] = []  # where it was found, if all nodes were examined
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nodeplug.diagnosis import explain
 from nodeplug.doctor.local_kubelet import LocalKubelet
+from nodeplug.doctor.messages import explain
 from nodeplug.harness.debugging import DebuggerClock
 from nodeplug.harness.harness import Harness
 from nodeplug.harness.in_use import refuse_if_in_use

@@ -12,7 +12,7 @@ from nodeplug.check.definition import check
 from nodeplug.check.errors import Fail, Skip, Warn, some
 from nodeplug.check.observations import Attempt, listening
 from nodeplug.check.plugins import callable_services
-from nodeplug.diagnosis import explain
+from nodeplug.doctor.messages import explain
 from nodeplug.kube import releases
 from nodeplug.model.names import is_dns_subdomain, resource_name_problem
 from nodeplug.model.text import count

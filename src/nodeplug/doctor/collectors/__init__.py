@@ -9,11 +9,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeplug.doctor.collectors import checkpoints, devices, kubelet, plugins, runtime
-from nodeplug.doctor.collectors.api import ApiReader
+from nodeplug.doctor.collectors import devices, kubelet, plugins, runtime
 from nodeplug.doctor.collectors.cluster import ClusterCollector
-from nodeplug.doctor.collectors.host import HostFiles
-from nodeplug.doctor.collectors.sources import AbandoningExecutor, Gathering
+from nodeplug.doctor.collectors.sources import AbandoningExecutor, ApiReader, Gathering, HostFiles
 from nodeplug.doctor.facts import Facts, Runtime
 from nodeplug.doctor.redaction import cleaned
 from nodeplug.doctor.rules import rests_on_running_pods
@@ -156,12 +154,12 @@ class _Collection:
 
     async def _read_sockets(self) -> None:
         facts, read, patience = self._facts, self._sources.read, self._options.patience
-        survey = plugins.Survey(self._host, self._connections, patience)
+        scan = plugins.SocketScan(self._host, self._connections, patience)
         root = facts.kubelet_root
         registry = f"{root}/{layout.REGISTRY}"
         facts.device_sockets, facts.registration_sockets = await asyncio.gather(
-            read("device-plugins", survey.run("device-plugin", facts.plugin_directory, root)),
-            read("plugins-registry", survey.run("registration", registry, root)),
+            read("device-plugins", scan.run("device-plugin", facts.plugin_directory, root)),
+            read("plugins-registry", scan.run("registration", registry, root)),
         )
         for socket in facts.sockets:
             if socket.state == "denied":
@@ -169,7 +167,9 @@ class _Collection:
 
     async def _read_runtime_and_holdings(self) -> None:
         host, facts, read = self._host, self._facts, self._sources.read
-        found = to_thread(checkpoints.collect, host, facts.kubelet_root, facts.plugin_directory)
+        found = to_thread(
+            devices.read_checkpoints, host, facts.kubelet_root, facts.plugin_directory
+        )
         facts.checkpoints, facts.iommu_groups, _ = await asyncio.gather(
             read("checkpoints", found),
             read("iommu-groups", to_thread(devices.iommu_groups, host)),

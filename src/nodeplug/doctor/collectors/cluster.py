@@ -1,17 +1,35 @@
-"""What the API server knows about one node, or about all. Large lists are read only if needed."""
+"""What the API server knows about one node or about all, and what it fetches from their kubelets.
+
+Large lists are read only if a pod needs them, and each object is reduced to a fact as it arrives.
+The kubelets' metrics and goroutines, and plugins' logs, are sampled.
+"""
 
 import asyncio
 import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
+from urllib.parse import quote
 
-from nodeplug.doctor.collectors import objects, proxied
-from nodeplug.doctor.collectors.api import ApiReader, refusal
-from nodeplug.doctor.collectors.host import Unavailable
+from nodeplug.doctor.collectors import objects
+from nodeplug.doctor.collectors.sources import ApiReader, Unavailable, refusal
 from nodeplug.doctor.evaluator import Evaluator
-from nodeplug.doctor.facts import ClaimFact, DeviceClass, EventFact, Facts, NodeFact, PodFact, Slice
+from nodeplug.doctor.facts import (
+    BlockedCall,
+    ClaimFact,
+    Crash,
+    DeviceClass,
+    EventFact,
+    Facts,
+    KubeletAnswers,
+    MetricsFact,
+    NodeFact,
+    PodFact,
+    Slice,
+)
 from nodeplug.doctor.matching import Matcher, supplies
+from nodeplug.doctor.redaction import redact
+from nodeplug.kube.client import ApiClient
 from nodeplug.kube.conversion import GROUP, VERSIONS
 from nodeplug.kube.errors import ApiError
 from nodeplug.kube.objects import Object, at
@@ -22,6 +40,9 @@ _MOST_KUBELETS = 20  # each answers with up to a few megabytes
 _STATUS_SECONDS = 3
 _FEW_PODS = 8  # for more, one list of all events is cheaper than one each
 _MOST_EVENTS = 50  # of one pod
+_CONFIRM_SECONDS = 2
+_MOST_LOGS = 10
+_LOG_LINES, _LOG_BYTES = 40, 64 << 10
 
 
 class ClusterCollector:
@@ -150,7 +171,7 @@ class ClusterCollector:
         matching = has_all_slices and facts.claims is not None and facts.classes is not None
         facts.events, _, _ = await asyncio.gather(
             read("events", "list events", self._events(facts.pods)),
-            proxied.read_plugin_logs(self._api, facts.pods, 2 * self._patience),
+            read_plugin_logs(self._api, facts.pods, 2 * self._patience),
             self._api.sources.read("selectors", self._match(self._unscheduled() * matching)),
         )
 
@@ -174,7 +195,7 @@ class ClusterCollector:
 
     async def _read_nodes_kubelet(self) -> None:
         facts = self._facts
-        answers = await proxied.ask_kubelet(self._api, facts.node_name, 2 * self._patience)
+        answers = await ask_kubelet(self._api, facts.node_name, 2 * self._patience)
         facts.metrics, facts.blocked_calls = answers.metrics, answers.blocked_calls
 
     async def _read_kubelets(self) -> None:
@@ -186,7 +207,7 @@ class ClusterCollector:
         names += [name for name, node in ready.items() if any(node.capacity.values())]
         names = [] if facts.pod else [name for name in dict.fromkeys(names) if name in ready]
         asked = names[:_MOST_KUBELETS]
-        answers = (proxied.ask_kubelet(self._api, name, 3 * self._patience) for name in asked)
+        answers = (ask_kubelet(self._api, name, 3 * self._patience) for name in asked)
         facts.kubelets = dict(zip(asked, await asyncio.gather(*answers), strict=True))
         if len(names) > len(asked):
             self._api.sources.skip(
@@ -335,3 +356,58 @@ def _is_waiting(pod: PodFact) -> bool:
 def _is_relevant(pod: PodFact) -> bool:
     """One without devices matters only if it may wait behind a pod that has some."""
     return pod.wants_devices or pod.plugin or (pod.scheduled and pod.phase == "Pending")
+
+
+async def ask_kubelet(api: ApiReader, node: str, seconds: float) -> KubeletAnswers:
+    path, access = (
+        f"/api/v1/nodes/{quote(node, safe='', errors='replace')}/proxy",
+        "get nodes/proxy",
+    )
+    blocked = _blocked_calls(api.client, path)
+    return KubeletAnswers(
+        *await asyncio.gather(
+            api.read("kubelet-metrics", access, _metrics(api.client, path), seconds),
+            api.read("kubelet-goroutines", access, blocked, seconds + _CONFIRM_SECONDS),
+        )
+    )
+
+
+async def _metrics(client: ApiClient, proxy: str) -> MetricsFact:
+    return objects.metrics(await client.text(f"{proxy}/metrics"))
+
+
+async def _blocked_calls(client: ApiClient, proxy: str) -> list[BlockedCall]:
+    """One dump may catch a healthy call in flight, so a second has to confirm it."""
+
+    async def dump() -> dict[str, BlockedCall]:
+        return objects.blocked_calls(await client.text(f"{proxy}/debug/pprof/goroutine", debug=2))
+
+    if not (first := await dump()):
+        return []
+    await asyncio.sleep(_CONFIRM_SECONDS)
+    return [call for number, call in (await dump()).items() if number in first]
+
+
+async def read_plugin_logs(api: ApiReader, pods: list[PodFact], seconds: float) -> None:
+    """One pod speaks for those of its DaemonSet that end alike. Tenants' logs are never read."""
+    samples: dict[tuple[object, ...], tuple[PodFact, Crash]] = {}
+    for pod in pods:
+        for crash in pod.crashes[:1] if pod.plugin else ():
+            samples.setdefault((pod.owner or pod.name, crash.exit_code), (pod, crash))
+    reads = (
+        api.read("plugin-log", "get pods/log", _read_log(api.client, pod, crash), seconds)
+        for pod, crash in list(samples.values())[:_MOST_LOGS]
+    )
+    await asyncio.gather(*reads)
+
+
+async def _read_log(client: ApiClient, pod: PodFact, crash: Crash) -> None:
+    namespace, _, name = pod.name.partition("/")
+    text = await client.text(
+        f"/api/v1/namespaces/{namespace}/pods/{name}/log",
+        container=crash.container,
+        previous=str(crash.running).lower(),
+        tailLines=_LOG_LINES,
+        limitBytes=_LOG_BYTES,
+    )
+    crash.log = [line for line in redact(text).splitlines() if line.strip()]  # a key spans lines

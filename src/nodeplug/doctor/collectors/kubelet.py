@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 
-from nodeplug.doctor.collectors.host import HostFiles, Unavailable
+from nodeplug.doctor.collectors.sources import HostFiles, Unavailable
 from nodeplug.doctor.facts import DRA_GATE, GateSetting, KubeletFact
 from nodeplug.doctor.redaction import MARK
 from nodeplug.host import yaml_loader

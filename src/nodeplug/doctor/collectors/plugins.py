@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from nodeplug.doctor.collectors.host import HostFiles, Unavailable
+from nodeplug.doctor.collectors.sources import HostFiles, Unavailable
 from nodeplug.doctor.facts import DEVICE_PLUGIN, ProcessFact, Socket, SocketState
 from nodeplug.host import layout
 from nodeplug.wire import methods, sockets
@@ -72,7 +72,7 @@ def knock(host: HostFiles, path: str) -> tuple[SocketState, int | None, str]:
         return "missing", None, ""
 
 
-class Survey:
+class SocketScan:
     """`connections` are the kubelet's, counted before the doctor opened any of its own."""
 
     def __init__(self, host: HostFiles, connections: Counter[str] | None, patience: float) -> None:

@@ -7,9 +7,9 @@ import tomllib
 
 from nodeplug.cdi.registry import Registry
 from nodeplug.cdi.spec import crashes_runtime
-from nodeplug.doctor.collectors.host import HostFiles, Unavailable
 from nodeplug.doctor.collectors.kubelet import parse_flags
 from nodeplug.doctor.collectors.plugins import dialable
+from nodeplug.doctor.collectors.sources import HostFiles, Unavailable
 from nodeplug.doctor.distributions import DISTRIBUTIONS
 from nodeplug.doctor.facts import CdiDirectory, Runtime
 from nodeplug.host import layout

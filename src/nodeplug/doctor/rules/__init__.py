@@ -9,17 +9,16 @@ from nodeplug.doctor.rules import (
     cdi,
     coverage,
     devices,
+    lifecycle,
     plugins,
     pods,
     scheduling,
-    slices,
     versions,
-    way,
 )
 from nodeplug.doctor.rules.rule import words_of
 
 # Causes come before what they lead to, so that the first finding is the one to act on. A pod is
-# left to the first rule that accounts for it, so its rules follow its way.
+# left to the first rule that accounts for it, so its rules follow its stages.
 RULES = (
     cdi.cdi_spec_crashes_runtime,
     versions.checkpoint_corrupt,
@@ -35,7 +34,7 @@ RULES = (
     plugins.socket_not_watched,
     plugins.endpoint_unreachable,
     plugins.plugin_not_registered,
-    slices.slices_of_dead_driver,
+    plugins.slices_of_dead_driver,
     plugins.socket_stale,
     cdi.cdi_off,
     cdi.cdi_directory_not_read,
@@ -44,8 +43,8 @@ RULES = (
     cdi.cdi_spec_missing,
     versions.kubelet_idle_deadlock,
     versions.kubelet_skips_claims,
-    slices.driver_without_slices,
-    slices.pool_incomplete,
+    plugins.driver_without_slices,
+    plugins.pool_incomplete,
     devices.iommu_group_not_viable,
     devices.allocation_forgotten,
     devices.device_node_gone,
@@ -82,11 +81,11 @@ _RANKS = {rule.id: rank for rank, rule in enumerate(RULES)}
 
 
 def findings(facts: Facts) -> list[Finding]:
-    found, open_cases = [], way.cases(facts)
+    found, unexplained = [], lifecycle.stuck_pods(facts)
     for rule in RULES:
-        found += (own := rule(facts, open_cases))
+        found += (own := rule(facts, unexplained))
         if settled := {name for finding in own for name in finding.pods}:
-            open_cases = [case for case in open_cases if case.pod.name not in settled]
+            unexplained = [stuck for stuck in unexplained if stuck.pod.name not in settled]
     return in_order(found)
 
 

@@ -2,20 +2,20 @@
 
 import re
 
-from nodeplug.diagnosis import explain
 from nodeplug.doctor import distributions
 from nodeplug.doctor.facts import DEVICE_PLUGIN, Facts, PodFact, Socket
+from nodeplug.doctor.messages import explain
 from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node, wording
-from nodeplug.doctor.rules.rule import Problems, Symptom, pod_rule, rule
-from nodeplug.doctor.rules.way import Case, is_rejected
+from nodeplug.doctor.rules.lifecycle import StuckPod, is_rejected
+from nodeplug.doctor.rules.rule import Symptom, Symptoms, pod_rule, rule
 from nodeplug.model.text import count
 
 _UNADMITTED_SECONDS = 5
 
 
 @rule("error", "Admission waits for a device plugin, so no new pod starts on the node.")
-def admission_stuck(facts: Facts) -> Problems:
+def admission_stuck(facts: Facts) -> Symptoms:
     queue = [p for p in node.active_pods(facts).values() if p.phase == "Pending" and not p.admitted]
     queue.sort(key=lambda pod: pod.waiting_since)
     # The kubelet lists the pod that it is admitting, and none of those behind it.
@@ -56,7 +56,7 @@ def admission_stuck(facts: Facts) -> Problems:
         f"at the head of the queue, and frees the rest. Then make {method} return promptly: in "
         "Python, a blocking call or loop in any handler, often ListAndWatch, starves the others.",
         inferred=not facts.blocked_calls,
-        step="admission",
+        stage="admission",
         pods=[pod.name for pod in queue],
     )
 
@@ -120,7 +120,7 @@ def _lost_in_reboot(facts: Facts, pod: PodFact) -> bool:
 
 
 @rule("error", "After a reboot the kubelet rejected pods, because their plugin was not yet back.")
-def rejected_after_reboot(facts: Facts) -> Problems:
+def rejected_after_reboot(facts: Facts) -> Symptoms:
     if not (pods := [pod for pod in _rejected(facts) if _lost_in_reboot(facts, pod)]):
         return
     bare = [pod.name for pod in pods if not pod.has_controller]
@@ -138,14 +138,14 @@ def rejected_after_reboot(facts: Facts) -> Problems:
         "prevent this: drain the node before a reboot, or use DRA, which retries.",
         "error" if bare else "warning",
         inferred=True,
-        step="admission",
+        stage="admission",
         pods=[pod.name for pod in pods],
     )
 
 
 @pod_rule("warning", "The kubelet rejected a pod, because other pods hold the devices.")
-def rejected_devices_held(case: Case) -> Symptom | None:
-    pod, facts = case.pod, case.facts
+def rejected_devices_held(stuck: StuckPod) -> Symptom | None:
+    pod, facts = stuck.pod, stuck.facts
     if not (is_rejected(pod) and facts.node):
         return None
     unavailable = wording.UNAVAILABLE.findall(pod.message)
@@ -165,40 +165,40 @@ def rejected_devices_held(case: Case) -> Symptom | None:
                 "Delete the failed pod. Choose the node with a nodeSelector or an affinity instead "
                 "of nodeName, and the pod waits until a device is free.",
                 inferred=True,  # these are today's holders
-                step="holders",
+                stage="holders",
             )
     return None
 
 
 @pod_rule("error", "The topology manager rejected a pod.")
-def topology_mismatch(case: Case) -> Symptom | None:
-    if case.pod.reason != "TopologyAffinityError":
+def topology_mismatch(stuck: StuckPod) -> Symptom | None:
+    if stuck.pod.reason != "TopologyAffinityError":
         return None
-    found, kubelet = distributions.detect(case.facts), case.facts.kubelet
+    found, kubelet = distributions.detect(stuck.facts), stuck.facts.kubelet
     place = found.kubelet if found else kubelet and kubelet.config_file
     return Symptom(
         "The kubelet cannot give a pod its devices, CPUs and memory from the same NUMA nodes",
         [
-            f"The kubelet says: {case.pod.message}",
+            f"The kubelet says: {stuck.pod.message}",
             "The scheduler knows nothing of NUMA, so it may send the next pod there too.",
         ],
         "Ask for no more than one NUMA node has free, or check the plugin's NUMA nodes. "
         "Or set topologyManagerPolicy to best-effort in "
         + (place or "the kubelet's configuration")
         + ". Then re-create the pod.",
-        step="topology",
+        stage="topology",
     )
 
 
 @pod_rule("warning", "The kubelet rejected a pod that asks for devices.", by_words=True)
-def pod_rejected(case: Case) -> Symptom | None:
-    if not is_rejected(case.pod):
+def pod_rejected(stuck: StuckPod) -> Symptom | None:
+    if not is_rejected(stuck.pod):
         return None
-    said = f"The kubelet says: {case.pod.message}"
-    if known := explain(case.pod.message):
+    said = f"The kubelet says: {stuck.pod.message}"
+    if known := explain(stuck.pod.message):
         return Symptom(known.title, [said, *known.explanation], known.fix)
     return Symptom(
-        f"A pod was rejected with {case.pod.reason}, and no rule knows the cause",
+        f"A pod was rejected with {stuck.pod.reason}, and no rule knows the cause",
         [said],
         "Correct what the message names, and re-create the pod.",
     )

@@ -5,7 +5,7 @@ from nodeplug.doctor import distributions
 from nodeplug.doctor.facts import Facts, Holding
 from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node
-from nodeplug.doctor.rules.rule import Problems, Symptom, rule
+from nodeplug.doctor.rules.rule import Symptom, Symptoms, rule
 from nodeplug.kube.releases import parse_version
 from nodeplug.kube.runtimes import cdi_by_default
 
@@ -60,7 +60,7 @@ def _how_to_turn_on(facts: Facts) -> str:
 
 
 @rule("error", "CDI is off in the runtime, so pods start without their devices.")
-def cdi_off(facts: Facts) -> Problems:
+def cdi_off(facts: Facts) -> Symptoms:
     if not (why := _why_off(facts)):
         return
     holdings = facts.checkpoints.holdings if facts.checkpoints else []
@@ -86,7 +86,7 @@ def cdi_off(facts: Facts) -> Problems:
 
 
 @rule("error", "CDI specs lie in a directory that the runtime does not read.")
-def cdi_directory_not_read(facts: Facts) -> Problems:
+def cdi_directory_not_read(facts: Facts) -> Symptoms:
     read = [each for each in facts.cdi or () if each.read_by_runtime]
     known = {name for each in read for name in each.devices}
     needed = {name for each in _holdings(facts) for name in each.cdi_devices}
@@ -107,7 +107,7 @@ def cdi_directory_not_read(facts: Facts) -> Problems:
 
 
 @rule("warning", "The directory for generated CDI specs is read-only.")
-def cdi_directory_read_only(facts: Facts) -> Problems:
+def cdi_directory_read_only(facts: Facts) -> Symptoms:
     read = [each for each in facts.cdi or () if each.read_by_runtime]
     # Generated specs go to the last one. Fixed ones, in /etc, may well be read-only.
     if read and read[-1].read_only:
@@ -124,7 +124,7 @@ def cdi_directory_read_only(facts: Facts) -> Problems:
 
 
 @rule("error", "A CDI spec has a vendor or class of one letter, which can crash the runtime.")
-def cdi_spec_crashes_runtime(facts: Facts) -> Problems:
+def cdi_spec_crashes_runtime(facts: Facts) -> Symptoms:
     for directory in facts.cdi or ():
         if directory.hazards:
             yield Symptom(
@@ -140,7 +140,7 @@ def cdi_spec_crashes_runtime(facts: Facts) -> Problems:
 
 
 @rule("warning", "The runtime rejects a CDI spec.")
-def cdi_spec_invalid(facts: Facts) -> Problems:
+def cdi_spec_invalid(facts: Facts) -> Symptoms:
     read = [each for each in facts.cdi or () if each.read_by_runtime]
     if errors := [f"{path}: {error}" for each in read for path, error in each.errors.items()]:
         yield Symptom(
@@ -173,7 +173,7 @@ def _highest_cdi_version(runtime: str) -> str:
 
 
 @rule("error", "No valid CDI spec defines a device that a pod was given.")
-def cdi_spec_missing(facts: Facts) -> Problems:
+def cdi_spec_missing(facts: Facts) -> Symptoms:
     if facts.cdi is None or _why_off(facts):
         return
     defined = {name for each in facts.cdi for name in each.devices}

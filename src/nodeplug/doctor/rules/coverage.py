@@ -2,7 +2,7 @@
 
 from nodeplug.doctor.facts import TOO_SLOW, Facts
 from nodeplug.doctor.report import some
-from nodeplug.doctor.rules.rule import Problems, Symptom, rule
+from nodeplug.doctor.rules.rule import Symptom, Symptoms, rule
 
 # Without one of these, a stuck pod or a dead plugin may go unseen.
 _ESSENTIAL = (
@@ -22,7 +22,7 @@ def _slow(facts: Facts) -> list[str]:
 
 
 @rule("error", "Sources did not answer before the timeout.")
-def too_slow(facts: Facts) -> Problems:
+def too_slow(facts: Facts) -> Symptoms:
     if slow := _slow(facts):
         yield Symptom(
             "The node or the API server is too slow to be examined",
@@ -34,7 +34,7 @@ def too_slow(facts: Facts) -> Problems:
 
 
 @rule("error", "Neither pods nor plugins could be read.")
-def nothing_examined(facts: Facts) -> Problems:
+def nothing_examined(facts: Facts) -> Symptoms:
     if not facts.examined:
         yield Symptom(
             "Nothing could be examined",

@@ -7,7 +7,7 @@ from nodeplug.doctor import distributions
 from nodeplug.doctor.facts import DeviceFile, Facts, Holding, PodFact, User
 from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node
-from nodeplug.doctor.rules.rule import Problems, Symptom, rule
+from nodeplug.doctor.rules.rule import Symptom, Symptoms, rule
 from nodeplug.kube import releases
 
 _HARMLESS_DRIVERS = ("", "pci-stub", "pcieport")  # these do no DMA, so VFIO accepts them
@@ -20,7 +20,7 @@ def _holders(facts: Facts) -> dict[str, PodFact]:
 
 
 @rule("error", "The node has a resource, and none of its devices can be allocated.")
-def resource_unavailable(facts: Facts) -> Problems:
+def resource_unavailable(facts: Facts) -> Symptoms:
     if not facts.node:
         return
     for name, capacity in facts.node.capacity.items():
@@ -43,13 +43,13 @@ def resource_unavailable(facts: Facts) -> Problems:
             "Check that the plugin runs, and read its log. If the devices are fine, restart it: "
             "the kubelet never reconnects by itself.",
             "error" if waiting else "warning",
-            step="capacity" if waiting else None,
+            stage="capacity" if waiting else None,
             pods=waiting,
         )
 
 
 @rule("warning", "A plugin reports devices as unhealthy.")
-def devices_unhealthy(facts: Facts) -> Problems:
+def devices_unhealthy(facts: Facts) -> Symptoms:
     evidence = []
     for name, capacity in facts.node.capacity.items() if facts.node else ():
         if facts.node and 0 < (healthy := facts.node.allocatable.get(name, 0)) < capacity:
@@ -76,7 +76,7 @@ def _held_files(facts: Facts) -> Iterator[tuple[PodFact, Holding, str, DeviceFil
 
 
 @rule("error", "A pod holds a device node that no longer exists on the host.")
-def device_node_gone(facts: Facts) -> Problems:
+def device_node_gone(facts: Facts) -> Symptoms:
     gone = [held for held in _held_files(facts) if not held[3].exists]
     if gone:
         yield Symptom(
@@ -97,7 +97,7 @@ def _given_at(facts: Facts, pod: PodFact, holding: Holding, file: DeviceFile) ->
 
 
 @rule("warning", "A pod's device node was made anew, and may now be another device.")
-def device_replugged(facts: Facts) -> Problems:
+def device_replugged(facts: Facts) -> Symptoms:
     replaced = [
         (pod, path, file)
         for pod, holding, path, file in _held_files(facts)
@@ -121,7 +121,7 @@ def device_replugged(facts: Facts) -> Problems:
 
 
 @rule("warning", "A pod holds a DRA device that its driver no longer publishes.")
-def device_withdrawn(facts: Facts) -> Problems:
+def device_withdrawn(facts: Facts) -> Symptoms:
     slices = [each for each in facts.slices or () if each.local and each.names is not None]
     pools = {f"{each.driver}/{each.pool}" for each in slices}
     published = {
@@ -147,7 +147,7 @@ def device_withdrawn(facts: Facts) -> Problems:
 
 
 @rule("error", "The kubelet has no record of a running pod's devices.")
-def allocation_forgotten(facts: Facts) -> Problems:
+def allocation_forgotten(facts: Facts) -> Symptoms:
     checkpoints = facts.checkpoints
     if not checkpoints or checkpoints.resources is None or checkpoints.damaged:
         return
@@ -189,7 +189,7 @@ def _may_open(user: User, file: DeviceFile) -> bool:
 
 
 @rule("warning", "A container that is not root cannot open its device.")
-def device_unreadable(facts: Facts) -> Problems:
+def device_unreadable(facts: Facts) -> Symptoms:
     if facts.runtime and facts.runtime.devices_owned_by_pod:
         return
     denied = [
@@ -217,7 +217,7 @@ def device_unreadable(facts: Facts) -> Problems:
 
 
 @rule("warning", "An IOMMU group is only partly bound to VFIO.")
-def iommu_group_not_viable(facts: Facts) -> Problems:
+def iommu_group_not_viable(facts: Facts) -> Symptoms:
     for group, drivers in (facts.iommu_groups or {}).items():
         bound = [address for address, driver in drivers.items() if "vfio" in driver]
         others = {a: d for a, d in drivers.items() if a not in bound and d not in _HARMLESS_DRIVERS}

@@ -1,13 +1,17 @@
-"""Plugins as their sockets show them."""
+"""Plugins as their sockets show them, and ResourceSlices held against the drivers that run."""
 
 import re
+from collections import defaultdict
 
-from nodeplug.diagnosis import explain
-from nodeplug.doctor.facts import DRA_PLUGIN, PLUGIN_TYPES, Facts, Socket
+from nodeplug.doctor.facts import DRA_PLUGIN, PLUGIN_TYPES, Facts, Slice, Socket
+from nodeplug.doctor.messages import explain
+from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node
-from nodeplug.doctor.rules.rule import Problems, Symptom, rule
+from nodeplug.doctor.rules.rule import Symptom, Symptoms, rule
 from nodeplug.doctor.rules.versions import speaks_with
 from nodeplug.host.layout import REGISTRY
+from nodeplug.kube.objects import current_pools
+from nodeplug.kube.releases import DEFAULT_MINOR, MONITORS_CONNECTIONS
 from nodeplug.model.text import count
 
 _PROCESS_STATES = {
@@ -22,7 +26,7 @@ def _call(socket: Socket) -> str:
 
 
 @rule("error", "A plugin accepts connections and does not answer.")
-def plugin_frozen(facts: Facts) -> Problems:
+def plugin_frozen(facts: Facts) -> Symptoms:
     for socket in facts.sockets:
         if socket.state != "silent" or not socket.watched:
             continue
@@ -43,7 +47,7 @@ def plugin_frozen(facts: Facts) -> Problems:
 
 
 @rule("error", "A plugin listens in a directory that the kubelet does not use.")
-def socket_not_watched(facts: Facts) -> Problems:
+def socket_not_watched(facts: Facts) -> Symptoms:
     registry = f"{facts.kubelet_root}/{REGISTRY}"
     served = {
         (each.kind, each.label) for each in facts.sockets if each.watched and each.state != "stale"
@@ -71,7 +75,7 @@ def socket_not_watched(facts: Facts) -> Problems:
 
 
 @rule("error", "The service socket that GetInfo names is missing on the host, or dead.")
-def endpoint_unreachable(facts: Facts) -> Problems:
+def endpoint_unreachable(facts: Facts) -> Symptoms:
     for socket in facts.sockets:
         if not socket.watched or socket.endpoint_state not in ("missing", "stale"):
             continue
@@ -99,7 +103,7 @@ def endpoint_unreachable(facts: Facts) -> Problems:
 
 
 @rule("error", "A plugin serves, and the kubelet has not registered it.")
-def plugin_not_registered(facts: Facts) -> Problems:
+def plugin_not_registered(facts: Facts) -> Symptoms:
     if facts.kubelet_socket == "stale":
         return
     for socket in facts.sockets:
@@ -167,7 +171,7 @@ def _why_unregistered(socket: Socket) -> tuple[str, str]:
 
 
 @rule("warning", "A socket file has no listener.")
-def socket_stale(facts: Facts) -> Problems:
+def socket_stale(facts: Facts) -> Symptoms:
     if stale := [each for each in facts.sockets if each.state == "stale" and each.watched]:
         yield Symptom(
             f"{count(len(stale), 'plugin socket')} without a listener",
@@ -175,3 +179,79 @@ def socket_stale(facts: Facts) -> Problems:
             "Start the plugin again. If it has gone for good, delete the file. On Kubernetes 1.32 "
             "do that before a DRA driver starts, or the live driver is deregistered too.",
         )
+
+
+@rule("error", "ResourceSlices advertise the devices of a driver that is not running.")
+def slices_of_dead_driver(facts: Facts) -> Symptoms:
+    sockets = facts.registration_sockets
+    # A socket that does not give its name could be the driver's.
+    if sockets is None or any(each.state in ("silent", "failing", "denied") for each in sockets):
+        return
+    running = {each.name for each in sockets}
+    orphans = defaultdict(list)
+    for each in facts.slices or ():
+        if each.local and each.driver not in running:
+            orphans[each.driver].append(each)
+    stale = [each.path for each in sockets if each.state == "stale" and each.watched]
+    for driver, slices in orphans.items():
+        own = [path for path in stale if driver in path] or stale
+        yield Symptom(
+            f"The DRA driver {driver} is dead, and its ResourceSlices still attract pods",
+            [
+                f"{count(sum(each.devices for each in slices), 'device')} on offer in "
+                f"{some(each.name for each in slices)}.",
+                f"No registration socket answers for {driver}."
+                + (f" Without a listener: {some(own)}." if own else ""),
+                "Before Kubernetes 1.34 the kubelet notices only when the socket file goes."
+                if (node.minor(facts) or DEFAULT_MINOR) not in MONITORS_CONNECTIONS
+                else "From Kubernetes 1.34 the kubelet removes the slices 30 s after it loses a "
+                "registered driver.",
+            ],
+            "Start the driver again. If it has gone for good, "
+            + (f"delete {some(own)}, and " if own else "")
+            + "run `kubectl delete resourceslices --field-selector "
+            f"spec.nodeName={facts.node_name},spec.driver={driver}`.",
+        )
+
+
+@rule("warning", "A registered DRA driver publishes no ResourceSlice.")
+def driver_without_slices(facts: Facts) -> Symptoms:
+    if facts.slices is None or node.lacks_slices(facts):
+        return
+    publishing = {each.driver for each in facts.slices}
+    idle = [
+        driver.name
+        for driver in node.drivers(facts)
+        if driver.name not in publishing
+        and driver.age > node.STARTING_SECONDS
+        and node.is_registered(facts, driver) is not False
+    ]
+    for name in dict.fromkeys(idle):
+        yield Symptom(
+            f"The DRA driver {name} publishes no devices",
+            [
+                f"It answers on this node, and no ResourceSlice of {facts.node_name} names it.",
+                "The kubelet deletes all of a node's slices when it starts, and some drivers do "
+                "not notice.",
+            ],
+            "If the node has such devices, restart the driver. Its log will show whether it found "
+            "them, and whether it may create resourceslices.",
+        )
+
+
+@rule("warning", "A pool has more or fewer slices than it declares.")
+def pool_incomplete(facts: Facts) -> Symptoms:
+    local = (each for each in facts.slices or () if each.local)
+    for pool in current_pools(local, Slice.membership):
+        if not (pool.complete or node.lacks_slices(facts)):
+            declared = count(max(pool.declared - {len(pool.slices)}), "slice")
+            yield Symptom(
+                f"The pool {pool.name} of {pool.driver} is incomplete",
+                [
+                    f"Generation {pool.generation} declares {declared}, and this node has "
+                    f"{len(pool.slices)}: {some(each.name for each in pool.slices)}.",
+                    "The scheduler cannot rely on such a pool, so claims may stay pending.",
+                ],
+                "Look again in a minute, in case the driver was publishing. If it lasts, restart "
+                "the driver, and check its log for slices that the API server refused.",
+            )

@@ -2,18 +2,18 @@
 
 import io
 
-from nodeplug.diagnosis import catalogue, explain
 from nodeplug.doctor import distributions
 from nodeplug.doctor.facts import Crash, Facts
 from nodeplug.doctor.logs import read_log
+from nodeplug.doctor.messages import catalogue, explain
 from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node, wording
+from nodeplug.doctor.rules.lifecycle import Stage, StuckPod
 from nodeplug.doctor.rules.rule import Symptom, pod_rule
-from nodeplug.doctor.rules.way import Case, Step
 from nodeplug.model.text import count
 
 _SHOWN_LINES = 5
-_NEXT: dict[Step, str] = {
+_NEXT: dict[Stage, str] = {
     "admission": "The kubelet has not accepted it. Run the doctor on the node, as root.",
     "prepare": "Read the DRA driver's log: the kubelet gives it 45 s before it writes an event.",
     "sandbox": "Look at the pod's volumes, its network and the container runtime's log.",
@@ -29,14 +29,14 @@ def _ending(crash: Crash) -> str:
     )
 
 
-def _workload(case: Case) -> str:
-    pod = case.pod
+def _workload(stuck: StuckPod) -> str:
+    pod = stuck.pod
     return f"{pod.name.partition('/')[0]}/{pod.owner}" if pod.owner else pod.name
 
 
 @pod_rule("error", "A plugin's pod is crash-looping.", early=True)
-def plugin_crashing(case: Case) -> Symptom | None:
-    pod = case.pod
+def plugin_crashing(stuck: StuckPod) -> Symptom | None:
+    pod = stuck.pod
     if not (pod.plugin and pod.crashes):
         return None
     crash, (namespace, _, name) = pod.crashes[0], pod.name.partition("/")
@@ -57,36 +57,36 @@ def plugin_crashing(case: Case) -> Symptom | None:
     else:
         evidence.append("No rule knows the cause" + (" in its log." if lines else ": no log."))
     evidence += [f"Log: {line}" for line in lines[-_SHOWN_LINES:]]
-    return Symptom(f"The plugin {_workload(case)} keeps crashing", evidence, fix)
+    return Symptom(f"The plugin {_workload(stuck)} keeps crashing", evidence, fix)
 
 
 @pod_rule("error", "A plugin's pod does not start.", by_words=True)
-def plugin_not_starting(case: Case) -> Symptom | None:
-    pod = case.pod
-    if not pod.plugin or pod.deleting or _at_work(case):
+def plugin_not_starting(stuck: StuckPod) -> Symptom | None:
+    pod = stuck.pod
+    if not pod.plugin or pod.deleting or _at_work(stuck):
         return None
-    said = [text for text in (pod.message, *case.messages) if text]
+    said = [text for text in (pod.message, *stuck.messages) if text]
     known = next(filter(None, map(explain, said)), None)
     return Symptom(
-        f"The plugin {_workload(case)} does not start",
+        f"The plugin {_workload(stuck)} does not start",
         said + (known.explanation if known else ["No rule knows the cause beyond that."]),
         known.fix if known else "Correct what the messages name. Its devices are not on offer.",
     )
 
 
 @pod_rule("error", "A pod's RuntimeClass names a handler that the runtime lacks.", early=True)
-def runtime_handler_missing(case: Case) -> Symptom | None:
-    if not (case.pod.wants_devices or case.pod.plugin or case.due):
+def runtime_handler_missing(stuck: StuckPod) -> Symptom | None:
+    if not (stuck.pod.wants_devices or stuck.pod.plugin or stuck.due):
         return None
-    for message in case.messages:
+    for message in stuck.messages:
         if found := wording.NO_HANDLER.search(message):
             return Symptom(
                 f"The container runtime has no handler {found[1] or found[2]}",
                 [message],
-                f"Add that runtime to {distributions.runtime_file(case.facts)}, and "
-                f"{distributions.restart_runtime(case.facts)}. Or correct the RuntimeClass, or "
+                f"Add that runtime to {distributions.runtime_file(stuck.facts)}, and "
+                f"{distributions.restart_runtime(stuck.facts)}. Or correct the RuntimeClass, or "
                 "keep its pods to the nodes that have the handler.",
-                step="sandbox",
+                stage="sandbox",
             )
     return None
 
@@ -94,8 +94,8 @@ def runtime_handler_missing(case: Case) -> Symptom | None:
 @pod_rule(
     "error", "A pod cannot start or stop, with a message that the log reader knows.", early=True
 )
-def pod_held_up(case: Case) -> Symptom | None:
-    for message in case.messages if case.pod.scheduled else ():
+def pod_held_up(stuck: StuckPod) -> Symptom | None:
+    for message in stuck.messages if stuck.pod.scheduled else ():
         if known := explain(message):
             return Symptom(known.title, [message, *known.explanation], known.fix, known.severity)
     return None
@@ -112,16 +112,16 @@ def _absent_drivers(facts: Facts, drivers: list[str]) -> tuple[list[str], bool]:
 
 
 @pod_rule("error", "A pod cannot end, because its claims are not unprepared.")
-def unprepare_stuck(case: Case) -> Symptom | None:
-    drivers = sorted({driver for claim in case.claims for driver in claim.drivers})
-    pod, checkpoints = case.pod, case.facts.checkpoints
+def unprepare_stuck(stuck: StuckPod) -> Symptom | None:
+    drivers = sorted({driver for claim in stuck.claims for driver in claim.drivers})
+    pod, checkpoints = stuck.pod, stuck.facts.checkpoints
     if not (pod.ending and pod.scheduled and drivers):
         return None
     if checkpoints and not any(h.claim and h.pod_uid == pod.uid for h in checkpoints.holdings):
         return None
     if not checkpoints and pod.finished:  # the kubelet sets that phase after it has unprepared
         return None
-    absent, proven = _absent_drivers(case.facts, drivers)
+    absent, proven = _absent_drivers(stuck.facts, drivers)
     why = f"The kubelet ends a pod only once its claims are unprepared: {some(pod.claims)}."
     if absent:
         return Symptom(
@@ -133,16 +133,16 @@ def unprepare_stuck(case: Case) -> Symptom | None:
         )
     return Symptom(
         f"Pods do not end, and seem to wait for the DRA driver {some(drivers)}",
-        [why, "The kubelet writes no event when that fails.", *case.messages],
+        [why, "The kubelet writes no event when that fails.", *stuck.messages],
         f"Read the driver's log for a failing or hanging unprepare. {_KUBELET_LOG}",
         inferred=True,
     )
 
 
 @pod_rule("error", "A pod's image cannot be pulled.")
-def image_not_pulled(case: Case) -> Symptom | None:
-    said = list(filter(wording.NO_IMAGE.search, case.pod.problems))
-    if case.pod.ending or not said:
+def image_not_pulled(stuck: StuckPod) -> Symptom | None:
+    said = list(filter(wording.NO_IMAGE.search, stuck.pod.problems))
+    if stuck.pod.ending or not said:
         return None
     return Symptom(
         "A pod's image cannot be pulled",
@@ -152,37 +152,37 @@ def image_not_pulled(case: Case) -> Symptom | None:
     )
 
 
-def _at_work(case: Case) -> str:
+def _at_work(stuck: StuckPod) -> str:
     """What a Pending pod is doing, if that may rightly take long."""
-    if case.pod.phase != "Pending" or case.pod.deleting or case.pod.crashes or case.messages:
+    if stuck.pod.phase != "Pending" or stuck.pod.deleting or stuck.pod.crashes or stuck.messages:
         return ""
-    if case.pod.running_since:
+    if stuck.pod.running_since:
         return "An init container is running."
-    return "".join(event.message for event in case.events[-1:] if event.reason == "Pulling")
+    return "".join(event.message for event in stuck.events[-1:] if event.reason == "Pulling")
 
 
 @pod_rule("info", "A pod is slow to start, and is pulling an image or running an init container.")
-def pod_starting(case: Case) -> Symptom | None:
-    if not (work := _at_work(case)):
+def pod_starting(stuck: StuckPod) -> Symptom | None:
+    if not (work := _at_work(stuck)):
         return None
-    return Symptom("A pod is still starting", [work], "Wait, and look again.", step="runtime")
+    return Symptom("A pod is still starting", [work], "Wait, and look again.", stage="runtime")
 
 
 @pod_rule("error", "A pod is stuck, and no rule knows why.", by_words=True)
-def pod_unexplained(case: Case) -> Symptom | None:
-    pod, step = case.pod, case.step
+def pod_unexplained(stuck: StuckPod) -> Symptom | None:
+    pod, stage = stuck.pod, stuck.stage
     evidence = [*map(_ending, pod.crashes), *filter(None, [pod.message]), *pod.problems]
-    evidence += [f"Event {each.reason}: {each.message}" for each in case.events[-_SHOWN_LINES:]]
-    if not case.events:
+    evidence += [f"Event {each.reason}: {each.message}" for each in stuck.events[-_SHOWN_LINES:]]
+    if not stuck.events:
         evidence.append(
-            "Its events were not read." if case.facts.events is None else "It has no event."
+            "Its events were not read." if stuck.facts.events is None else "It has no event."
         )
-    fix = _NEXT.get(step, "")
+    fix = _NEXT.get(stage, "")
     if pod.deleting:
         evidence += [f"It has the finalizers {some(pod.finalizers)}."] if pod.finalizers else []
         fix = "Look at its finalizers, and for a process that cannot be killed."
-    failing = pod.crashes or case.messages or pod.finished
-    young = case.waited <= node.STUCK_SECONDS and not failing
+    failing = pod.crashes or stuck.messages or pod.finished
+    young = stuck.waited <= node.STUCK_SECONDS and not failing
     fate = "waits" if young else "has failed" if pod.finished and not pod.deleting else "is stuck"
     return Symptom(
         f"A pod {fate}, and no rule knows the cause",

@@ -1,4 +1,4 @@
-"""The form of a rule: a pure function from facts, or from one pod's case, to problems."""
+"""The form of a rule: a pure function from facts, or from one stuck pod, to symptoms."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from nodeplug.doctor.facts import Facts
 from nodeplug.doctor.report import Finding, Severity, few, some
-from nodeplug.doctor.rules.way import Case, Step
+from nodeplug.doctor.rules.lifecycle import Stage, StuckPod
 
 
 @dataclass(frozen=True)
@@ -16,13 +16,13 @@ class Symptom:
     fix: str
     severity: Severity | None = None  # None: the rule's worst
     inferred: bool = False
-    step: Step | None = None
+    stage: Stage | None = None
     pods: Sequence[str] = ()  # those that it accounts for, which later pod rules leave alone
 
 
-Problems = Iterator[Symptom]
-Check = Callable[[Facts], Problems]
-PodCheck = Callable[[Case], Symptom | None]
+Symptoms = Iterator[Symptom]
+Check = Callable[[Facts], Symptoms]
+PodCheck = Callable[[StuckPod], Symptom | None]
 
 
 @dataclass(frozen=True)
@@ -30,23 +30,23 @@ class Rule:
     id: str
     severity: Severity
     summary: str
-    check: Callable[[Facts, list[Case]], Problems]
+    check: Callable[[Facts, list[StuckPod]], Symptoms]
     most_lines: int = 8
     by_words: bool = False  # its title names no cause, so only its evidence tells two apart
 
-    def __call__(self, facts: Facts, open_cases: list[Case]) -> list[Finding]:
+    def __call__(self, facts: Facts, unexplained: list[StuckPod]) -> list[Finding]:
         return [
             Finding(
                 self.id,
-                problem.severity or self.severity,
-                problem.title,
-                few(problem.evidence, self.most_lines),
-                problem.fix,
-                problem.inferred,
-                step=problem.step or "",
-                pods=list(problem.pods),
+                symptom.severity or self.severity,
+                symptom.title,
+                few(symptom.evidence, self.most_lines),
+                symptom.fix,
+                symptom.inferred,
+                step=symptom.stage or "",
+                pods=list(symptom.pods),
             )
-            for problem in self.check(facts, open_cases)
+            for symptom in self.check(facts, unexplained)
         ]
 
 
@@ -64,21 +64,21 @@ def pod_rule(
     """
 
     def make(check: PodCheck) -> Rule:
-        def fold(facts: Facts, cases: list[Case]) -> Problems:
+        def fold(facts: Facts, stuck_pods: list[StuckPod]) -> Symptoms:
             groups = defaultdict(list)
-            for case in cases:
-                if (early or case.due) and (symptom := check(case)):
+            for stuck in stuck_pods:
+                if (early or stuck.due) and (symptom := check(stuck)):
                     words = words_of(symptom.evidence) if by_words else ()
-                    key = symptom.title, symptom.severity, symptom.step or case.step, words
-                    groups[key].append((case, symptom))
+                    key = symptom.title, symptom.severity, symptom.stage or stuck.stage, words
+                    groups[key].append((stuck, symptom))
             for group in groups.values():
-                (first, symptom), names = group[0], [case.pod.name for case, _ in group]
+                (first, symptom), names = group[0], [stuck.pod.name for stuck, _ in group]
                 evidence = [f"Pod {first.pod.name} {first.state}."]
                 evidence += [f"Likewise: {some(names[1:])}."] if names[1:] else []
                 yield replace(
                     symptom,
                     evidence=evidence + symptom.evidence,
-                    step=symptom.step or first.step,
+                    stage=symptom.stage or first.stage,
                     pods=names,
                 )
 

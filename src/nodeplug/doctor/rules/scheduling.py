@@ -4,12 +4,12 @@ import difflib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from nodeplug.diagnosis import explain
 from nodeplug.doctor.facts import Facts, RequestFit, Supply
+from nodeplug.doctor.messages import explain
 from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node, wording
-from nodeplug.doctor.rules.rule import Problems, Symptom, pod_rule, rule
-from nodeplug.doctor.rules.way import Case
+from nodeplug.doctor.rules.lifecycle import StuckPod
+from nodeplug.doctor.rules.rule import Symptom, Symptoms, pod_rule, rule
 from nodeplug.kube.objects import CLASS_PREFIX
 from nodeplug.model.text import count, first_few
 
@@ -32,7 +32,7 @@ def _instead(wanted: str, offered: list[str]) -> str:
 
 
 @rule("error", "A pod asks for an extended resource that no node offers.")
-def resource_not_offered(facts: Facts) -> Problems:
+def resource_not_offered(facts: Facts) -> Symptoms:
     if not facts.node and facts.offered is None:
         return
     here = facts.node.capacity if facts.node else {}
@@ -70,13 +70,13 @@ def resource_not_offered(facts: Facts) -> Problems:
             fix,
             "error" if everywhere else "warning",
             inferred=not everywhere,
-            step="capacity",
+            stage="capacity",
             pods=pods,
         )
 
 
 @rule("error", "A pod's claim asks for a DeviceClass that does not exist.")
-def class_not_offered(facts: Facts) -> Problems:
+def class_not_offered(facts: Facts) -> Symptoms:
     if facts.classes is None:
         return
     classes = [each.name for each in facts.classes]
@@ -97,40 +97,40 @@ def class_not_offered(facts: Facts) -> Problems:
             ],
             f"{_instead(name, classes)}Create the DeviceClass, or re-create the claim with the "
             "right name.",
-            step="class",
+            stage="class",
             pods=pods,
         )
 
 
 @pod_rule("error", "A pod's claim does not exist, or was never made from its template.")
-def claim_missing(case: Case) -> Symptom | None:
-    pod, found = case.pod, {claim.name for claim in case.claims}
-    found.update(case.facts.unreadable.get("resourceclaims", ()))
+def claim_missing(stuck: StuckPod) -> Symptom | None:
+    pod, found = stuck.pod, {claim.name for claim in stuck.claims}
+    found.update(stuck.facts.unreadable.get("resourceclaims", ()))
     if pod.phase != "Pending" or pod.deleting:
         return None
     if pod.unmade_claims:
         return Symptom(
             "A pod's claim has not been made from its template",
-            [f"It has no ResourceClaim for {some(pod.unmade_claims)}.", *case.messages],
+            [f"It has no ResourceClaim for {some(pod.unmade_claims)}.", *stuck.messages],
             "Check that the ResourceClaimTemplate is in the pod's namespace, and that the "
             "controller manager runs with DRA on.",
-            step="class",
+            stage="class",
         )
-    if case.facts.claims is None or not (missing := [n for n in pod.claims if n not in found]):
+    if stuck.facts.claims is None or not (missing := [n for n in pod.claims if n not in found]):
         return None
     return Symptom(
         "A pod names a ResourceClaim that does not exist",
         [f"There is no claim {some(missing)}."],
         "Create the claim in the pod's namespace, or re-create the pod with the right name.",
-        step="class",
+        stage="class",
     )
 
 
-def _unmet(case: Case, fails: Callable[[RequestFit], bool]) -> RequestFit | None:
+def _unmet(stuck: StuckPod, fails: Callable[[RequestFit], bool]) -> RequestFit | None:
     """A request's alternative that `fails`, if none of its alternatives can be met."""
     requests = defaultdict(list)
-    for fit in case.pod.fits:
-        supply = None if fit.claim else (case.facts.supply or {}).get(fit.request)
+    for fit in stuck.pod.fits:
+        supply = None if fit.claim else (stuck.facts.supply or {}).get(fit.request)
         if not (supply and supply.healthy):  # a device plugin's devices come before a class's
             requests[fit.claim, fit.request].append(fit)
     for choices in requests.values():
@@ -166,12 +166,12 @@ def _lacks_driver(fit: RequestFit) -> bool:
 
 
 @pod_rule("error", "A selector fails on a device, or no device meets it.", early=True)
-def selector_unmet(case: Case) -> Symptom | None:
+def selector_unmet(stuck: StuckPod) -> Symptom | None:
     # One device on which a selector fails stops the scheduler, however many others would do.
-    said = wording.SELECTOR_FAILED.search(case.pod.message)
-    aborted = [fit for fit in case.pod.fits if fit.error and said]
-    fit = next(iter(aborted), None) or _unmet(case, lambda fit: not fit.selected)
-    if not fit or _lacks_driver(fit) or not (aborted or case.due):
+    said = wording.SELECTOR_FAILED.search(stuck.pod.message)
+    aborted = [fit for fit in stuck.pod.fits if fit.error and said]
+    fit = next(iter(aborted), None) or _unmet(stuck, lambda fit: not fit.selected)
+    if not fit or _lacks_driver(fit) or not (aborted or stuck.due):
         return None
     owner = "a claim" if fit.in_class else f"the DeviceClass {fit.device_class}"
     among = f"{count(fit.in_class, 'device')} of the class {fit.device_class}"
@@ -187,13 +187,13 @@ def selector_unmet(case: Case) -> Symptom | None:
             else "Ask for a value that exists, or add such a device. "
         )
         + "A claim cannot be changed, so re-create it and its pod.",
-        step="selector",
+        stage="selector",
     )
 
 
 @pod_rule("error", "No driver publishes a device for a pod's DeviceClass.")
-def devices_not_published(case: Case) -> Symptom | None:
-    if not (fit := _unmet(case, _lacks_driver)):
+def devices_not_published(stuck: StuckPod) -> Symptom | None:
+    if not (fit := _unmet(stuck, _lacks_driver)):
         return None
     return Symptom(
         f"No driver publishes devices for the DeviceClass {fit.device_class}",
@@ -201,22 +201,25 @@ def devices_not_published(case: Case) -> Symptom | None:
         + (list(_clause_lines(fit)) if fit.published else ["No ResourceSlice has a device."]),
         "Check that the DRA driver runs on a node with such devices, and that the class spells its "
         "name. If it runs, its log says what it found.",
-        step="slices",
+        stage="slices",
     )
 
 
-def _supplies(case: Case) -> Iterator[tuple[str, int, Supply]]:
+def _supplies(stuck: StuckPod) -> Iterator[tuple[str, int, Supply]]:
     """Of what an unscheduled pod wants from device plugins alone."""
-    known, from_classes = case.facts.supply or {}, {f.request for f in case.pod.fits if not f.claim}
-    by_class = from_classes | {each.extended_resource for each in case.facts.classes or ()}
-    for name, wanted in () if case.pod.scheduled else case.pod.resources.items():
+    known, from_classes = (
+        stuck.facts.supply or {},
+        {f.request for f in stuck.pod.fits if not f.claim},
+    )
+    by_class = from_classes | {each.extended_resource for each in stuck.facts.classes or ()}
+    for name, wanted in () if stuck.pod.scheduled else stuck.pod.resources.items():
         if name in known and name not in by_class:
             yield name, wanted, known[name]
 
 
 @pod_rule("error", "No node has as many usable devices as a pod asks for.")
-def devices_too_few(case: Case) -> Symptom | None:
-    for name, wanted, supply in _supplies(case):
+def devices_too_few(stuck: StuckPod) -> Symptom | None:
+    for name, wanted, supply in _supplies(stuck):
         if supply.most_healthy < wanted:
             unhealthy = supply.healthy < supply.capacity
             return Symptom(
@@ -228,9 +231,9 @@ def devices_too_few(case: Case) -> Symptom | None:
                 "Read the plugin's log for why devices are unhealthy, and check that it runs."
                 if unhealthy
                 else "Ask for fewer: all of a pod's devices must be on one node.",
-                step="capacity",
+                stage="capacity",
             )
-    if not (fit := _unmet(case, lambda fit: fit.most_usable < fit.wanted)):
+    if not (fit := _unmet(stuck, lambda fit: fit.most_usable < fit.wanted)):
         return None
     return Symptom(
         f"No node has {count(fit.wanted, 'usable device')} of the class {fit.device_class}",
@@ -243,14 +246,14 @@ def devices_too_few(case: Case) -> Symptom | None:
         if fit.obstacles
         else "Ask for fewer: all of a pod's devices must be on one node. Drivers often leave "
         "unhealthy devices out of their slices.",
-        step="slices",
+        stage="slices",
     )
 
 
 @pod_rule("warning", "A pod waits because other pods hold the devices.")
-def devices_held(case: Case) -> Symptom | None:
+def devices_held(stuck: StuckPod) -> Symptom | None:
     fix = "Wait for a holder to end, or end one, or add devices. `nodeplug status` shows them all."
-    for name, wanted, supply in _supplies(case):
+    for name, wanted, supply in _supplies(stuck):
         if supply.most_free is not None and supply.most_free < wanted:
             shown = supply.holders[:5]
             more = f" and {supply.holder_count - 5} more" if supply.holder_count > 5 else ""
@@ -262,9 +265,9 @@ def devices_held(case: Case) -> Symptom | None:
                     f"Held by {first_few(shown, 5)}{more}.",
                 ],
                 fix,
-                step="holders",
+                stage="holders",
             )
-    if not (fit := _unmet(case, lambda fit: bool(fit.holders))):
+    if not (fit := _unmet(stuck, lambda fit: bool(fit.holders))):
         return None
     return Symptom(
         f"Pods wait for devices of the class {fit.device_class}, which are held",
@@ -274,14 +277,14 @@ def devices_held(case: Case) -> Symptom | None:
             *(f"Held: {line}." for line in fit.holders[:5]),
         ],
         fix,
-        step="holders",
+        stage="holders",
     )
 
 
 @pod_rule("error", "The scheduler waits for a device's binding conditions.")
-def binding_conditions_pending(case: Case) -> Symptom | None:
-    awaited = [line for claim in case.claims for line in claim.awaited_conditions]
-    if case.pod.scheduled or not awaited:
+def binding_conditions_pending(stuck: StuckPod) -> Symptom | None:
+    awaited = [line for claim in stuck.claims for line in claim.awaited_conditions]
+    if stuck.pod.scheduled or not awaited:
         return None
     return Symptom(
         "The scheduler waits for binding conditions that nothing has set",
@@ -292,23 +295,23 @@ def binding_conditions_pending(case: Case) -> Symptom | None:
         ],
         "Run the controller that sets these conditions in the claim's status.devices, or publish "
         "the devices without bindingConditions.",
-        step="scheduler",
+        stage="scheduler",
     )
 
 
 @pod_rule("error", "A node keeps a device plugin's name, which stops DRA from serving it.")
-def resource_left_over(case: Case) -> Symptom | None:
-    lacking = wording.INSUFFICIENT.findall(case.pod.message)
-    for fit in case.pod.fits:
-        supply = None if fit.claim or fit.unknown else (case.facts.supply or {}).get(fit.request)
+def resource_left_over(stuck: StuckPod) -> Symptom | None:
+    lacking = wording.INSUFFICIENT.findall(stuck.pod.message)
+    for fit in stuck.pod.fits:
+        supply = None if fit.claim or fit.unknown else (stuck.facts.supply or {}).get(fit.request)
         if supply and not supply.healthy and fit.request in lacking:
             return Symptom(
                 f"Nodes still list {fit.request} from a device plugin, so DRA does not serve it",
-                [f"The class {fit.device_class} has free devices.", case.pod.message],
+                [f"The class {fit.device_class} has free devices.", stuck.pod.message],
                 "Give the pod a claim, or the class another extendedResourceName. A node that has "
                 "not had the device plugin also works.",
                 inferred=True,
-                step="capacity",
+                stage="capacity",
             )
     return None
 
@@ -318,8 +321,8 @@ def resource_left_over(case: Case) -> Symptom | None:
     "The scheduler does not place a pod, for a reason other than those above.",
     by_words=True,
 )
-def pod_unscheduled(case: Case) -> Symptom | None:
-    pod = case.pod
+def pod_unscheduled(stuck: StuckPod) -> Symptom | None:
+    pod = stuck.pod
     if pod.scheduled or pod.deleting:
         return None
     if pod.reason == "SchedulingGated":
@@ -329,7 +332,7 @@ def pod_unscheduled(case: Case) -> Symptom | None:
             "Ask the controller that set spec.schedulingGates, often a queue, why it waits.",
             "warning",
         )
-    said = pod.message or "".join(case.messages[-1:])
+    said = pod.message or "".join(stuck.messages[-1:])
     if not said:
         return Symptom(
             "No scheduler has given a verdict on a pod",
@@ -344,7 +347,7 @@ def pod_unscheduled(case: Case) -> Symptom | None:
     if unchecked := [name for fit in pod.fits for name in fit.unchecked]:
         alone = "" if any(fit.unknown for fit in pod.fits) else "Each request can be met alone. "
         evidence.append(f"{alone}Not examined: {some(unchecked)}.")
-    if not pod.fits and any(not claim.drivers for claim in case.claims):
+    if not pod.fits and any(not claim.drivers for claim in stuck.claims):
         evidence.append("Its claims were not held against the devices: see what was skipped.")
     if known := explain(said):
         evidence += known.explanation

@@ -5,8 +5,8 @@ import re
 from nodeplug.doctor import distributions
 from nodeplug.doctor.facts import DRA_GATE, Facts, KubeletFact, Socket
 from nodeplug.doctor.report import some
-from nodeplug.doctor.rules import node, way
-from nodeplug.doctor.rules.rule import Problems, Symptom, rule
+from nodeplug.doctor.rules import lifecycle, node
+from nodeplug.doctor.rules.rule import Symptom, Symptoms, rule
 from nodeplug.host.layout import KUBELET_SOCKET
 from nodeplug.kube import releases
 
@@ -14,7 +14,7 @@ _ISSUES = "https://github.com/kubernetes/kubernetes/issues"
 
 
 @rule("error", "Nothing listens on the kubelet's own socket.")
-def kubelet_down(facts: Facts) -> Problems:
+def kubelet_down(facts: Facts) -> Symptoms:
     if facts.kubelet_socket == "stale":
         yield Symptom(
             "The kubelet is not serving",
@@ -26,12 +26,12 @@ def kubelet_down(facts: Facts) -> Problems:
 
 
 def _stuck_here(facts: Facts) -> list[str]:
-    here = (case for case in way.cases(facts) if case.pod.scheduled and case.due)
-    return [case.pod.name for case in here if not way.is_rejected(case.pod)]
+    here = (stuck for stuck in lifecycle.stuck_pods(facts) if stuck.pod.scheduled and stuck.due)
+    return [stuck.pod.name for stuck in here if not lifecycle.is_rejected(stuck.pod)]
 
 
 @rule("error", "A node with devices is not ready.")
-def node_not_ready(facts: Facts) -> Problems:
+def node_not_ready(facts: Facts) -> Symptoms:
     if not facts.node or facts.node.ready or facts.kubelet_socket == "stale":
         return
     stuck = _stuck_here(facts)
@@ -47,7 +47,7 @@ def node_not_ready(facts: Facts) -> Problems:
 
 
 @rule("error", "DRA is off in the running kubelet, though a driver, a pod or a file expects it.")
-def dra_gate_off(facts: Facts) -> Problems:
+def dra_gate_off(facts: Facts) -> Symptoms:
     if node.dra_gate(facts) is not False:
         return
     kubelet = facts.kubelet
@@ -121,7 +121,7 @@ def _gate_fix(facts: Facts) -> str:
 
 
 @rule("warning", "A setting still names the DRA gate, which Kubernetes 1.38 has removed.")
-def dra_gate_leftover(facts: Facts) -> Problems:
+def dra_gate_leftover(facts: Facts) -> Symptoms:
     minor, kubelet = node.minor(facts) or 0, facts.kubelet
     if not kubelet or minor not in releases.DRA_LOCKED_ON:
         return
@@ -154,7 +154,7 @@ def speaks_with(driver: Socket, minor: int) -> bool:
 
 
 @rule("error", "Kubernetes is too old for a DRA driver, or the driver for Kubernetes.")
-def dra_version_mismatch(facts: Facts) -> Problems:
+def dra_version_mismatch(facts: Facts) -> Symptoms:
     if (minor := node.minor(facts)) is None:
         return
     for driver in node.drivers(facts):
@@ -176,7 +176,7 @@ def dra_version_mismatch(facts: Facts) -> Problems:
 
 
 @rule("error", "A DRA driver runs, and the API server does not serve resource.k8s.io.")
-def dra_api_not_served(facts: Facts) -> Problems:
+def dra_api_not_served(facts: Facts) -> Symptoms:
     drivers, served = node.drivers(facts), facts.dra_versions
     if served is None or not drivers:
         return
@@ -203,7 +203,7 @@ def dra_api_not_served(facts: Facts) -> Problems:
 
 
 @rule("error", "Kubelets 1.34.0 and 1.34.1 lose a DRA driver after 30 idle minutes.")
-def kubelet_idle_deadlock(facts: Facts) -> Problems:
+def kubelet_idle_deadlock(facts: Facts) -> Symptoms:
     drivers = node.drivers(facts)
     if node.version(facts) not in ((1, 34, 0), (1, 34, 1)) or not drivers:
         return
@@ -230,7 +230,7 @@ def kubelet_idle_deadlock(facts: Facts) -> Problems:
 
 
 @rule("error", "Kubelets before 1.34.4, and 1.35.0, skip a pod's claims after a shared one.")
-def kubelet_skips_claims(facts: Facts) -> Problems:
+def kubelet_skips_claims(facts: Facts) -> Symptoms:
     version = node.version(facts) or (0, 0, 0)
     if not ((1, 34, 0) <= version < (1, 34, 4) or version == (1, 35, 0)):
         return
@@ -256,7 +256,7 @@ def kubelet_skips_claims(facts: Facts) -> Problems:
 
 
 @rule("error", "A checkpoint of the kubelet or of a driver cannot be read.")
-def checkpoint_corrupt(facts: Facts) -> Problems:
+def checkpoint_corrupt(facts: Facts) -> Symptoms:
     for path, fault in facts.checkpoints.damaged.items() if facts.checkpoints else ():
         if path.startswith(f"{facts.plugin_directory}/"):
             effect = "The kubelet ignores it, and so forgets which devices running pods hold."

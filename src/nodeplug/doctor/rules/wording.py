@@ -2,8 +2,7 @@
 
 import re
 
-from nodeplug.diagnosis import explain
-from nodeplug.diagnosis.known import excerpt
+from nodeplug.doctor.messages import excerpt, explain
 
 _RESOURCE = r"([\w.-]{1,253}/[\w.-]{0,252}\w)"
 

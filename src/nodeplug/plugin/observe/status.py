@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 
-from nodeplug.diagnosis import explain
+from nodeplug.doctor.messages import explain
 from nodeplug.model.errors import Reason
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.diagnosis.field import REPORTS, findings_of, outcome
+from tests.doctor.messages.field import REPORTS, findings_of, outcome
 
 # The excerpt does not show the cause, or the cause is a bug of one long-gone release.
 UNNAMED = {

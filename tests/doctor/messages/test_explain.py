@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from nodeplug.diagnosis import catalogue, explain
-from tests.diagnosis.field import REPORTS, findings_of
-from tests.diagnosis.messages import MESSAGES
+from nodeplug.doctor.messages import catalogue, explain
+from tests.doctor.messages.field import REPORTS, findings_of
+from tests.doctor.messages.samples import MESSAGES
 
 
 @pytest.mark.parametrize(("expected", "subject", "message"), MESSAGES)
@@ -39,5 +39,6 @@ def test_common_words_about_other_things_are_not_explained(message):
 
 
 def test_importing_it_loads_no_library():
-    code = "import sys, nodeplug.diagnosis; print({'grpc', 'msgspec', 'yaml'} & set(sys.modules))"
+    code = "import sys, nodeplug.doctor.messages\n"
+    code += "print({'grpc', 'msgspec', 'yaml'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

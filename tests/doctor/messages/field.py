@@ -1,4 +1,4 @@
-"""Excerpts of public reports, in reports/. `python -m tests.diagnosis.field` scores the catalogue.
+"""Excerpts of public reports, in reports/. `python -m tests.doctor.messages.field` scores them.
 
 An excerpt is filed under the address of its report, whose authors have the credit for finding the
 cause. It keeps only what programs printed, shortened, with names and IDs replaced. `cause` is

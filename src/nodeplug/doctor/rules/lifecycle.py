@@ -1,4 +1,8 @@
-"""A pod's way to its devices and back: which pods are in trouble, and how far each has come."""
+"""A pod's stages on its way to its devices and back: which pods are stuck, and where.
+
+Each stuck pod is left to the first rule that accounts for it. One that is `due` gets a finding even
+if no rule knows the cause, so a report without findings means that no pod is stuck.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,7 +11,7 @@ from typing import Literal
 from nodeplug.doctor.facts import ClaimFact, EventFact, Facts, PodFact
 from nodeplug.doctor.rules import node
 
-Step = Literal[
+Stage = Literal[
     "class",
     "selector",
     "slices",
@@ -21,7 +25,6 @@ Step = Literal[
     "runtime",
     "unprepare",
 ]
-
 _PREPARE_FAILED = "FailedPrepareDynamicResources"
 _SANDBOX_FAILED = ("FailedCreatePodSandBox", "FailedMount", "NetworkNotReady")
 # The kubelet gives these to pods that it did admit.
@@ -29,7 +32,7 @@ _ENDED = ("Evicted", "DeadlineExceeded", "Terminated", "Shutdown", "NodeShutdown
 
 
 @dataclass(frozen=True)
-class Case:
+class StuckPod:
     """A pod that is not simply running, or finished."""
 
     facts: Facts
@@ -75,7 +78,7 @@ class Case:
         return f"has been {pod.phase} for {waited}" + ("" if pod.scheduled else ", without a node")
 
     @property
-    def step(self) -> Step:
+    def stage(self) -> Stage:
         """The first that it has not passed, going by its status alone."""
         pod = self.pod
         if pod.ending:
@@ -99,13 +102,13 @@ def is_unsettled(pod: PodFact) -> bool:
     return waits or is_rejected(pod) or bool(pod.crashes or pod.problems)
 
 
-def cases(facts: Facts) -> list[Case]:
+def stuck_pods(facts: Facts) -> list[StuckPod]:
     events = defaultdict(list)
     for event in facts.events or ():
         events[event.pod_uid].append(event)
     claims = {claim.name: claim for claim in facts.claims or ()}
     return [
-        Case(
+        StuckPod(
             facts,
             pod,
             [event for event in events[pod.uid] if not _is_history(event, pod)],

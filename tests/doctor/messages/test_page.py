@@ -1,10 +1,10 @@
-"""docs/logs.md ends with the catalogue. `python -m tests.diagnosis.test_page` writes that part."""
+"""`python -m tests.doctor.messages.test_page` writes the catalogue at the end of docs/logs.md."""
 
 from pathlib import Path
 
-from nodeplug.diagnosis import TOPICS, catalogue
+from nodeplug.doctor.messages import TOPICS, catalogue
 
-PAGE = Path(__file__).parents[2] / "docs/logs.md"
+PAGE = Path(__file__).parents[3] / "docs/logs.md"
 HEADING = "## Known messages\n"
 
 

@@ -1,10 +1,26 @@
-"""The form of an entry in the catalogue of known messages."""
+"""The catalogue: what a message from a node, a plugin or a pod means, and what to do about it.
 
+Its entries are the TOML files beside this one. This is all of the doctor that a node loads, so it
+imports only the standard library, and a file is read only when it is first searched.
+"""
+
+import functools
 import itertools
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, Self
 
+TOPICS = {
+    "registration": "Registering a plugin",
+    "scheduling": "Scheduling",
+    "admission": "Admission",
+    "dra": "DRA",
+    "nvidia": "NVIDIA",
+    "vendors": "AMD, Intel, SR-IOV, KubeVirt and HAMi",
+    "runtime": "The container runtime and CDI",
+    "devices": "Opening a device",
+}
 # Every repeat in a pattern is bounded, so that no line of a hostile log can make a search slow.
 _SHORTHANDS = {"<name>": r"[A-Za-z0-9][\w./-]{0,316}\w", "<quote>": r'\\{0,8}"?'}
 _PATH = r"/[\w./@+-]{1,200}"
@@ -90,3 +106,35 @@ def _field(key: str, value: Any) -> Any:
 
 def _prose(text: str) -> str:
     return " ".join(text.split())
+
+
+def tables(name: str) -> dict[str, Any]:
+    """One of the TOML files."""
+    import tomllib
+
+    return tomllib.loads((Path(__file__).parent / f"{name}.toml").read_text("utf-8"))
+
+
+@functools.cache
+def catalogue(topic: str | None = None) -> tuple[Diagnosis, ...]:
+    """The entries of one topic, or of all, in the order in which they are tried.
+
+    Go wraps one error in another, so a line can hold several known messages. The first entry that
+    matches wins, so they run from the innermost cause to the outermost wrapper.
+    """
+    names = [topic] if topic else TOPICS
+    entries = (Diagnosis.from_table(*entry) for name in names for entry in tables(name).items())
+    return tuple(sorted(entries, key=lambda known: known.rank))
+
+
+def explain(message: str, topic: str | None = None) -> Diagnosis | None:
+    """Diagnose the known message that appears anywhere in `message`, if there is one."""
+    for phrase, known in _phrases(topic):
+        if phrase in message and (diagnosis := known.match(message)):
+            return diagnosis
+    return None
+
+
+@functools.cache
+def _phrases(topic: str | None) -> list[tuple[str, Diagnosis]]:
+    return [(phrase, known) for known in catalogue(topic) for phrase in known.phrases]
