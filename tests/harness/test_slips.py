@@ -3,7 +3,7 @@ from click.testing import CliRunner
 
 from nodeplug import Device, Driver, DriverError, NetworkDriver
 from nodeplug.cli.main import main
-from nodeplug.harness.slips import refuse_slips
+from nodeplug.harness.trial import refuse_slips
 from nodeplug.plugin.hooks.driver import check_driver
 
 

@@ -1,21 +1,31 @@
-"""The life of pods against a driver, from registration to deletion: what `nodeplug try` shows."""
+"""What `nodeplug try` shows: the life of pods against a driver, from registration to deletion.
 
+A trial runs an author's hooks on real hardware, at a terminal. So it first refuses a method that
+was meant to be a hook and would never be called, and a driver whose devices are in use by pods of
+this machine's own kubelet, of which the embedded one knows nothing. Its clock stands still while
+somebody looks at a hook in a debugger.
+"""
+
+import asyncio
 import copy
 import dataclasses
+import inspect
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from nodeplug.doctor.local_kubelet import LocalKubelet
 from nodeplug.doctor.messages import explain
-from nodeplug.harness.debugging import DebuggerClock
-from nodeplug.harness.harness import Harness
-from nodeplug.harness.in_use import refuse_if_in_use
-from nodeplug.harness.served import ServedDriver
-from nodeplug.harness.slips import refuse_slips
+from nodeplug.harness import Harness, ServedDriver
 from nodeplug.host import files
+from nodeplug.host.clock import SkippingClock
 from nodeplug.kube import releases
 from nodeplug.kube.objects import Object, list_at
 from nodeplug.kubelet import Claim, Container, Pod, PodError, WaitTimeout
@@ -27,11 +37,166 @@ from nodeplug.model.devices import Api
 from nodeplug.model.errors import FIX_LABEL, ConfigError, DriverError, NodeplugError
 from nodeplug.model.names import dra_name
 from nodeplug.plugin.collisions import collisions
+from nodeplug.plugin.device.held import was_offered_by
 from nodeplug.plugin.hooks.driver import Driver
+from nodeplug.plugin.settings import Settings
 from nodeplug.plugin.snapshot import Offer
 
+_DEBUGGERS = ("bdb", "pydevd")  # pdb and its kin; VS Code and PyCharm
+_WAITING_FOR_THE_USER = ("interaction", "do_wait_suspend")
+_TICK_SECONDS = 0.1
+_LONGEST_TICK_SECONDS = 1  # after a longer one, a debugger has held every thread
+_OURS = "nodeplug.plugin."  # where Driver is, and any subclass that adds hooks
+_FORCE = "pass --force if the driver's hooks cannot harm running pods"
 _WAIT_SECONDS = 60  # longer than the SDK's default deadlines, whose messages say more than ours
 _CLAIM_SECONDS = 2  # the slices are there already, so this is only for the search
+
+
+class DebuggerClock(SkippingClock):
+    """Make it on the running loop."""
+
+    may_stand_still = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.RLock()
+        self._read_at = self._now = time.monotonic()
+        self._tick()
+
+    def now(self) -> float:
+        with self._lock:
+            real = time.monotonic()
+            passed, self._read_at = real - self._read_at, real
+            debugged = any(name in sys.modules for name in _DEBUGGERS)
+            if not (debugged and (passed > _LONGEST_TICK_SECONDS or _is_at_a_prompt())):
+                self._now += passed
+            return self._now + self._skipped
+
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> Callable[[], None]:
+        due, later = self.now() + seconds, super().call_later
+
+        cancel: Callable[[], None]
+
+        def fire() -> None:
+            nonlocal cancel
+            if (left := due - self.now()) > 0:
+                cancel = later(max(left, _TICK_SECONDS), fire)
+            else:
+                callback()
+
+        cancel = later(seconds, fire)
+        return lambda: cancel()
+
+    def _tick(self) -> None:
+        self.now()
+        self._loop.call_later(_TICK_SECONDS, self._tick)
+
+
+def _is_at_a_prompt() -> bool:
+    return any(
+        frame.f_code.co_name in _WAITING_FOR_THE_USER
+        for top in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+    )
+
+
+def refuse_slips(driver: Driver) -> None:
+    """Raise DriverError for an unused method with nearly a hook's name, and its parameters."""
+    kind = type(driver)
+    ours = next(base for base in kind.__mro__ if base.__module__.startswith(_OURS))
+    hooks, own = _methods(ours), _methods(kind)
+    used = {name for by, each in own.items() for name in _names(_code(each)) if name != by}
+    unwritten = [n for n in hooks if own.get(n) is hooks[n] and n[0] != "_" and n != "rescan"]
+    for name in sorted(own.keys() - hooks.keys() - used):
+        for hook in unwritten if name[0] != "_" else ():
+            if _is_slip(name, hook) and _fits(driver, name, hook):
+                raise DriverError(
+                    f"{kind.__name__}.{name} is not a hook, so nodeplug never calls it",
+                    f"rename it to {hook}, or begin its name with '_' if it is your own",
+                )
+
+
+def _methods(kind: type) -> dict[str, Any]:
+    members = {name: getattr(kind, name, None) for name in dir(kind)}
+    return {name: member for name, member in members.items() if hasattr(member, "__code__")}
+
+
+def _code(method: Any) -> CodeType:
+    code: CodeType = getattr(inspect.unwrap(method), "__code__", method.__code__)
+    return code
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
+def _is_slip(name: str, hook: str) -> bool:
+    """Apart from case and '_': one letter more, less or other, or two that are swapped."""
+    a, b = name.lower().replace("_", ""), hook
+    while a and a[:1] == b[:1]:
+        a, b = a[1:], b[1:]
+    return a[1:] in (b, b[1:]) or a == b[1:] or a == b[1::-1] + b[2:]
+
+
+def _fits(driver: Driver, name: str, hook: str) -> bool:
+    signature = inspect.signature(getattr(driver, name))
+    given = list(signature.parameters)
+    wanted = list(inspect.signature(getattr(driver, hook)).parameters)
+    try:
+        signature.bind(*wanted)
+    except TypeError:
+        return False
+    if wanted and given[: len(wanted)] == wanted:
+        return True
+    # With another first letter it is mostly another word, such as `preset`.
+    return len(given) == len(wanted) and name[0].lower() == hook[0]
+
+
+def refuse_if_in_use(driver: Driver, node: LocalKubelet, resources: Collection[str] = ()) -> None:
+    """Raise ConfigError unless no pod has a device of the driver, or of those resources."""
+    # Under another --domain it still works on the same hardware.
+    names = [name for name in (driver.name, type(driver).name) if isinstance(name, str) and name]
+    try:
+        node.require_root()
+        holder = next((each for name in names for each in _holders(name, node, resources)), None)
+    except ConfigError as error:
+        raise ConfigError(
+            f"cannot tell whether pods use the devices of {driver.name}: {error.cause}",
+            f"{error.fix}, or {_FORCE}",
+        ) from None
+    if holder:
+        raise ConfigError(
+            f"{holder}, and `try` would run the driver's hooks as if all its devices were free",
+            f"try it on a machine where they are, or {_FORCE}",
+        )
+
+
+def _holders(name: str, node: LocalKubelet, resources: Collection[str]) -> Iterator[str]:
+    """The kubelet's files know of drivers in other languages, and a pod mounts only our own."""
+    in_use = f"{name} is in use on this machine, by"
+    for resource, holder in node.held_resources():
+        places = (Settings(plugin_directory=each) for each in node.plugin_directories)
+        signed = any(was_offered_by(name, place, resource) for place in places)
+        if signed or resource in resources or resource.startswith(f"{name}/"):
+            yield f"{in_use} {holder}"
+    yield from (f"{in_use} {holder}" for driver, holder in node.held_drivers() if driver == name)
+    for root in node.roots:
+        for record in _records(Settings(kubelet_root=root).dra_state(name) / "claims"):
+            yield f"{in_use} the claim in {record}"
+
+
+def _records(directory: Path) -> list[Path]:
+    """Damaged ones too."""
+    try:
+        return [path for path in directory.iterdir() if path.suffix in (".json", ".damaged")]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise ConfigError(f"cannot read {directory}: {error.strerror}", "run as root") from None
 
 
 @dataclass(frozen=True)
