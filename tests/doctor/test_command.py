@@ -32,7 +32,8 @@ def test_a_whole_clusters_file_is_diagnosed():
 @pytest.mark.parametrize("saved", [VERSION_1, VERSION_2], ids=["node", "cluster"])
 def test_every_saved_field_keeps_its_name(tmp_path, saved):
     storage.save(storage.load(saved), tmp_path / "again", with_text=True)
-    assert json.loads((tmp_path / "again").read_text()) == json.loads(saved.read_text())
+    expected = json.loads(saved.read_text()) | {"version": 2}
+    assert json.loads((tmp_path / "again").read_text()) == expected
 
 
 def test_saving_more_than_can_be_read_back_is_reported(tmp_path, monkeypatch):

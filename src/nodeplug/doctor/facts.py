@@ -1,7 +1,7 @@
 """Everything that the rules may know about a node, or about all nodes.
 
 This is also the format of `--save`, so fields are only ever added, with a default. Each holds what
-a rule needs and no more, and `free_text` has to know each that holds a message. None means "could
+a rule needs and no more, and `storage` has to know each that holds a message. None means "could
 not be read", never "empty". Paths are the host's; times are seconds since the epoch.
 """
 

@@ -21,8 +21,7 @@ from nodeplug.host.files import write_atomically
 from nodeplug.model.errors import ConfigError
 
 KIND = "nodeplug-doctor-facts"
-VERSION = 1  # goes up only for a change that older readers would misread
-CLUSTER_VERSION = 2  # they would take a whole cluster's facts for one node's
+VERSION = 2  # 1 is the same without a whole cluster's facts
 LARGEST = 16 << 20
 _FIX = "pass a file that `nodeplug doctor --save` wrote; logs go to --log"
 _NOT_SAVED = "[not saved]"
@@ -31,8 +30,7 @@ _REASON = re.compile(r"[A-Za-z]{0,64}")  # an event's writer may put anything th
 
 def save(facts: Facts, path: Path, *, with_text: bool = False) -> None:
     facts = facts if with_text else without_free_text(facts)
-    version = CLUSTER_VERSION if facts.all_nodes else VERSION
-    document = {"kind": KIND, "version": version, "facts": facts}
+    document = {"kind": KIND, "version": VERSION, "facts": facts}
     data = msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"
     try:
         if path.is_symlink() or (path.exists() and not path.is_file()):
@@ -68,10 +66,10 @@ def decode(data: bytes, name: str) -> Facts:
         raise ConfigError(f"{name} is not JSON, or is cut short", _FIX) from None
     if not isinstance(document, dict) or document.get("kind") != KIND:
         raise ConfigError(f"{name} does not hold a node's facts", _FIX)
-    if (version := document.get("version")) not in (VERSION, CLUSTER_VERSION):
+    if (version := document.get("version")) not in (1, VERSION):
         raise ConfigError(
             f"{name} has format version {clean(repr(version))}, and this nodeplug reads up to "
-            f"{CLUSTER_VERSION}",
+            f"{VERSION}",
             "read it with the nodeplug that saved it, or a newer one",
         )
     try:
