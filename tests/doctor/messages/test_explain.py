@@ -42,3 +42,15 @@ def test_importing_it_loads_no_library():
     code = "import sys, nodeplug.doctor.messages\n"
     code += "print({'grpc', 'msgspec', 'yaml'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_node_loads_nothing_else_of_the_doctor():
+    code = """if True:
+        import importlib, pkgutil, sys, nodeplug.agent, nodeplug.cli.serve, nodeplug.plugin
+        for package in nodeplug.agent, nodeplug.plugin:
+            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+                importlib.import_module(module.name)
+        print(*sorted(name for name in sys.modules if name.startswith("nodeplug.doctor.")))
+    """
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert loaded == "nodeplug.doctor.messages\n"
