@@ -1,4 +1,4 @@
-"""Excerpts of public reports, in reports/. `python -m tests.doctor.messages.field` scores them.
+"""Excerpts of public reports, in reports/.
 
 An excerpt is filed under the address of its report, whose authors have the credit for finding the
 cause. It keeps only what programs printed, shortened, with names and IDs replaced. `cause` is
@@ -6,7 +6,6 @@ model-labelled from the thread, and `says` is a pattern for an explanation that 
 """
 
 import io
-import random
 import re
 import tomllib
 from pathlib import Path
@@ -18,9 +17,6 @@ FILES = {
     for path in sorted(Path(__file__).with_name("reports").glob("*.toml"))
 }
 REPORTS = {source: report for file in FILES.values() for source, report in file.items()}
-# first.toml is from before the catalogue and blind.toml from after it, so neither was drawn from.
-_DRAWN_FROM = sorted(REPORTS.keys() - FILES["first"].keys() - FILES["blind"].keys())
-FIFTH = random.Random(377440).sample(_DRAWN_FROM, round(len(_DRAWN_FROM) / 5))
 
 
 def findings_of(report):
@@ -39,9 +35,3 @@ def outcome(report):
     if any(finding.id != "unknown-failures" for finding in findings):
         return "other"
     return "unknown" if findings else "all-clear"
-
-
-if __name__ == "__main__":
-    for name, sources in ("the fifth", FIFTH), ("blind", FILES["blind"]), ("all", REPORTS):
-        outcomes = [outcome(REPORTS[source]) for source in sources]
-        print(name, len(outcomes), {each: outcomes.count(each) for each in sorted(set(outcomes))})
