@@ -8,20 +8,16 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+PYTHONPATH = str(Path(__file__).parents[1])  # with which a driver finds this module
+
 
 class Entry(NamedTuple):
     event: str  # begins, ends, fails, or collides with another hook on one of its devices
     hook: str
     subject: str  # CLAIM.REQUEST, but the device for a reset and under the device plugin API
     at: float
-    source: str  # where nodeplug was imported from
     pid: int
     devices: list[str]
-
-
-def python_path(source=None):
-    """With it a driver finds this module, and nodeplug in `source` if that is given."""
-    return os.pathsep.join(map(str, filter(None, [source, Path(__file__).parents[1]])))
 
 
 def subject_of(allocation):
@@ -31,11 +27,11 @@ def subject_of(allocation):
 
 
 @contextlib.contextmanager
-def noted(directory, hook, subject, devices, source):
+def noted(directory, hook, subject, devices):
     ids = [device.id for device in devices]
 
     def note(event):
-        entry = Entry(event, hook, subject, time.monotonic(), source, os.getpid(), ids)
+        entry = Entry(event, hook, subject, time.monotonic(), os.getpid(), ids)
         with open(directory / "journal", "a") as journal:
             journal.write(json.dumps(entry) + "\n")
 

@@ -22,8 +22,6 @@ jobs:
       options: --privileged
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # some tests run the released version, which they take from the history
       - uses: actions/setup-go@v5
         with:
           go-version: stable

@@ -5,8 +5,6 @@ import shutil
 
 import pytest
 
-from tools import released
-
 FULL_SIZE = os.environ.get("NODEPLUG_E2E_FULL_SIZE") == "1"
 
 
@@ -18,10 +16,3 @@ def unavailable(reason):
 def require(program):
     """The path of a program on PATH."""
     return shutil.which(program) or unavailable(f"{program} is not installed")
-
-
-def unpack_released(directory, part="src"):
-    try:
-        return released.unpack(directory, part)
-    except LookupError as error:
-        unavailable(str(error))

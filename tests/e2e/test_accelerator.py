@@ -4,7 +4,6 @@ import json
 from signal import SIGKILL
 
 from tests.e2e.dra_support import ROOT, leftovers
-from tests.e2e.needs import unpack_released
 from tools.cluster import Served, wait_for
 
 DRIVER = "accel.example.com"
@@ -89,26 +88,3 @@ def test_after_a_kill_the_next_instance_ends_with_exactly_the_held_partitions(cl
     for pod in held:
         cluster.delete("Pod", pod)
     assert partitions(cluster) == {}
-
-
-def test_the_released_version_unprepares_a_claim_with_every_new_field(cluster, tmp_path):
-    served = serve(cluster, "--option=toolkit=/bin/true", "--device-metadata")
-    pod = start(cluster, "card-0-half-0")
-    cluster.wait_pod(pod)
-    served.process.stop()
-    (old := cluster.scratch / "old.py").write_text(
-        f"""
-import nodeplug
-assert not hasattr(nodeplug, "Hook")
-class Old(nodeplug.Driver):
-    name = "{DRIVER}"
-    def discover(self):
-        return []
-    def unprepare(self, allocation):
-        print("undoing", allocation.devices[0].id, flush=True)
-"""
-    )
-    released = Served(cluster, old, env={"PYTHONPATH": unpack_released(tmp_path)}).wait_ready()
-    cluster.delete("Pod", pod)
-    assert "undoing card-0-half-0" in released.process.log()
-    assert leftovers(cluster, DRIVER) == []

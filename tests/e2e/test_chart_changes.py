@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.e2e.needs import FULL_SIZE, unpack_released
+from tests.e2e.needs import FULL_SIZE
 from tests.e2e.releases import NAMESPACE, Release, device, reads_from
 from tools.generate.manifests import ChartError
 
@@ -21,7 +21,7 @@ def ask_for_the_only_one(cluster, api, name):
     return cluster.start_pod(name=name, claims=[name])
 
 
-def test_api_changes_both_ways_by_upgrade_and_by_rollback(cluster, release, tmp_path):
+def test_api_changes_both_ways_by_upgrade_and_by_rollback(cluster, release):
     """At each change a pod holds the device through the other API."""
     paths = [{"path": "/dev/full", "mountPath": "/dev/only"}]
     values = {"devices": [{"name": "only", "groups": [{"paths": paths}]}]}
@@ -36,10 +36,10 @@ def test_api_changes_both_ways_by_upgrade_and_by_rollback(cluster, release, tmp_
         cluster.delete("Pod", holder)
         cluster.wait_pod(pod)
 
-    release.apply(values, chart=unpack_released(tmp_path, "deploy/helm/nodeplug"))
+    release.apply(values)
     cluster.wait_pod(ask_for_the_only_one(cluster, "device-plugin", "first"))
 
-    release.apply({"api": "dra"}, "--reuse-values")  # which brings none of the new defaults
+    release.apply({"api": "dra"}, "--reuse-values")
     strategy = cluster.get("DaemonSet", "nodeplug", NAMESPACE)["spec"]["updateStrategy"]
     assert strategy["rollingUpdate"]["maxSurge"] == 0
     hand_over("first", "dra", "second")

@@ -1,4 +1,4 @@
-"""A rolling update from and to the released version, on a real node with slow hardware."""
+"""Two instances of a driver in a rolling update, on a real node with slow hardware."""
 
 import asyncio
 import contextlib
@@ -13,17 +13,11 @@ from nodeplug.wire.client import RpcClient
 from nodeplug.wire.errors import RpcError
 from nodeplug.wire.messages import dra_pb2
 from tests.e2e.dra_support import leftovers
-from tests.e2e.needs import unpack_released
 from tests.e2e.slow_support import SCALE, report, slow
 from tools.cluster import wait_for
 from tools.slow_hardware import PATIENCE
 
 pytestmark = pytest.mark.timeout(600)
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    return unpack_released(tmp_path_factory.mktemp("released"))
 
 
 @contextlib.contextmanager
@@ -65,10 +59,9 @@ def hold_a_prepare(hardware):
     return pod
 
 
-def history(hardware, subject, released):
+def history(hardware, subject, old):
     return [
-        f"{'released' if entry.source.startswith(str(released)) else 'new'} "
-        f"{entry.hook} {entry.event}"
+        f"{'old' if entry.pid == old.process.pid else 'new'} {entry.hook} {entry.event}"
         for entry in hardware.journal(subject=subject)
     ]
 
@@ -81,12 +74,13 @@ async def assert_unprepare_waits(socket, claim):
             await client.call(methods.UNPREPARE["v1.DRAPlugin"], request, timeout=10 * SCALE)
 
 
-def test_an_update_does_not_unprepare_beside_the_released_versions_prepare(cluster, released):
+@pytest.mark.parametrize("ending", ["returns", "is-terminated"])
+def test_an_update_does_not_unprepare_beside_the_old_instances_prepare(cluster, ending):
     def sockets():
         return set(cluster.kubelet_root.glob("plugins_registry/update-*.sock"))
 
-    hardware = slow(cluster, "update", "dra", prepare=1)
-    old = hardware.serve(released, scale=1)  # its prepare is to end in time, on any machine
+    hardware = slow(cluster, f"update-{ending}", "dra", prepare=1)
+    old = hardware.serve(scale=1)  # its prepare is to end in time, on any machine
     old_sockets = sockets()
     with pods_coming_and_going(hardware) as another_pod:
         pod = hold_a_prepare(hardware)
@@ -96,51 +90,25 @@ def test_an_update_does_not_unprepare_beside_the_released_versions_prepare(clust
         cluster.delete("Pod", pod, wait=False)
         # The kubelet waits for its prepare call before it unprepares, so call ahead of it.
         asyncio.run(assert_unprepare_waits(socket, claim))
-        hardware.let_go(f"prepare-{pod}.device")
+        if ending == "returns":
+            hardware.let_go(f"prepare-{pod}.device")
+        else:
+            old.process.stop(SIGTERM)
         hardware.remove(pod)
         another_pod()
-        assert old.process.stop() == 0
-    assert history(hardware, f"{pod}.device", released) == [
-        "released prepare begins",
-        "released prepare ends",
+        if ending == "returns":
+            assert old.process.stop() == 0
+    assert history(hardware, f"{pod}.device", old) == [
+        "old prepare begins",
+        *["old prepare ends"] * (ending == "returns"),
         "new unprepare begins",
         "new unprepare ends",
     ]
 
 
-@pytest.mark.parametrize("ending", ["returns", "is-terminated"])
-def test_a_rollback_does_not_unprepare_beside_a_late_prepare(cluster, released, ending):
-    hardware = slow(cluster, f"rollback-{ending}", "dra", prepare=1)
-    new = hardware.serve()
-    with pods_coming_and_going(hardware):
-        pod = hold_a_prepare(hardware)
-        old = hardware.serve(released)
-        cluster.delete("Pod", pod, wait=False)
-
-        def refused():
-            hardware.hurry([pod])  # also keeps an unprepare waiting for when the process ends
-            assert not hardware.journal(hook="unprepare", subject=f"{pod}.device")
-            return f"cannot unprepare claim default/{pod}:" in old.process.log()
-
-        wait_for(refused, "an unprepare to wait in vain", PATIENCE, explain=old.process.tail)
-        if ending == "returns":
-            hardware.let_go(f"prepare-{pod}.device")
-        else:
-            new.process.stop(SIGTERM)
-        hardware.remove(pod)
-    assert history(hardware, f"{pod}.device", released) == [
-        "new prepare begins",
-        *["new prepare ends"] * (ending == "returns"),
-        "released unprepare begins",
-        "released unprepare ends",
-    ]
-
-
-@pytest.mark.parametrize(("writer", "reader"), [("new", "released"), ("released", "new")])
-def test_each_version_carries_on_from_the_others_records(cluster, released, writer, reader):
-    hardware = slow(cluster, f"from-{writer}", "dra")
-    sources = {"new": None, "released": released}
-    first = hardware.serve(sources[writer], scale=1)
+def test_an_instance_carries_on_from_the_records_of_one_that_was_killed(cluster):
+    hardware = slow(cluster, "killed", "dra")
+    first = hardware.serve(scale=1)
     whole, half = hardware.start_pod(), hardware.new_name()
     hardware.wait_running([whole])
     hardware.hold(f"prepare-{half}.b")
@@ -152,19 +120,19 @@ def test_each_version_carries_on_from_the_others_records(cluster, released, writ
     written = spec.read_text()
     spec.unlink()
 
-    second = hardware.serve(sources[reader], scale=1)
+    second = hardware.serve(scale=1)
     wait_for(spec.exists, "the spec to be restored from the record")
     assert spec.read_text() == written
     hardware.wait_running([half])
     assert cluster.exec(half, "echo $PREPARED_a $PREPARED_b") == "yes yes\n"
     hardware.remove(whole, half)
 
-    undone = [f"{reader} unprepare begins", f"{reader} unprepare ends"]
-    begun = f"{writer} prepare begins"
-    again = [f"{reader} prepare begins", f"{reader} prepare ends"]
-    ended = f"{writer} prepare ends"
-    assert history(hardware, f"{whole}.device", released) == [begun, ended, *undone]
-    assert history(hardware, f"{half}.b", released) == [begun, *again, *undone]
+    undone = ["new unprepare begins", "new unprepare ends"]
+    begun = "old prepare begins"
+    again = ["new prepare begins", "new prepare ends"]
+    ended = "old prepare ends"
+    assert history(hardware, f"{whole}.device", first) == [begun, ended, *undone]
+    assert history(hardware, f"{half}.b", first) == [begun, *again, *undone]
     assert list(hardware.runs("reset").values()) == [1, 1, 1]
     assert "damaged" not in second.process.log()
     assert leftovers(cluster, hardware.name) == []

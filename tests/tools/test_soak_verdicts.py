@@ -20,7 +20,7 @@ NO_TURN = "UnexpectedAdmissionError: rpc error: code = DeadlineExceeded desc = w
 
 def run(hook, subject, at, seconds=0.1, *, end="ends", pid=1, device=None):
     """The entries of one hook. Without an `end` it never returns."""
-    begun = hook_journal.Entry("begins", hook, subject, at, "", pid, [device or subject])
+    begun = hook_journal.Entry("begins", hook, subject, at, pid, [device or subject])
     return [begun, *[begun._replace(event=end, at=at + seconds)] * bool(end)]
 
 
@@ -42,8 +42,8 @@ def test_hooks_that_meet_on_a_device_or_exceed_the_slots(tmp_path):
     def overlaps(second, slots):
         (tmp_path / "journal").write_text("")
         with (
-            hook_journal.noted(tmp_path, "reset", "a", [SimpleNamespace(id="a")], ""),
-            hook_journal.noted(tmp_path, "prepare", "c.r", [SimpleNamespace(id=second)], ""),
+            hook_journal.noted(tmp_path, "reset", "a", [SimpleNamespace(id="a")]),
+            hook_journal.noted(tmp_path, "prepare", "c.r", [SimpleNamespace(id=second)]),
         ):
             pass
         lives = collections.defaultdict(lambda: Life(slots))

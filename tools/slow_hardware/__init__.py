@@ -66,10 +66,10 @@ class SlowHardware:
         if api == "dra":
             cluster.device_class(self.name, self.name)
 
-    def serve(self, source=None, **settings):
-        """A ready instance, which imports nodeplug from `source` if that is given."""
+    def serve(self, **settings):
+        """A ready instance."""
         env = {"SLOW": json.dumps(self._settings | settings)}
-        env["PYTHONPATH"] = hook_journal.python_path(source)
+        env["PYTHONPATH"] = hook_journal.PYTHONPATH
         target = Path(__file__).with_name("driver.py")
         served = Served(self.cluster, target, "--api", self.api, env=env).wait_ready()
         if self.api != "dra":

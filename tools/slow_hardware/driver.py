@@ -1,4 +1,4 @@
-"""A driver of slow hardware, set up by the JSON in $SLOW. It also runs on the released version.
+"""A driver of slow hardware, set up by the JSON in $SLOW.
 
 Its `directory` has a journal of its hooks, and holds/: a hook does not end while there is a file
 there named HOOK, or HOOK-SUBJECT.
@@ -19,7 +19,7 @@ DEFAULT_TIMEOUTS = dataclasses.asdict(nodeplug.Timeouts())
 
 
 def work(hook, subject, devices):
-    with hook_journal.noted(HERE, hook, subject, devices, nodeplug.__file__):
+    with hook_journal.noted(HERE, hook, subject, devices):
         time.sleep(SETTINGS["seconds"].get(hook, 0))
         while any((HERE / "holds" / name).exists() for name in (hook, f"{hook}-{subject}")):
             time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""The driver under test, with a resource under each API. It also runs on the released version.
+"""The driver under test, with a resource under each API.
 
 Each file in mishaps/ befalls the one hook that takes it. A hook always fails while there is a file
 in broken/ named HOOK-SUBJECT.
@@ -28,7 +28,7 @@ def take_a_mishap():
 
 
 def work(hook, subject, devices):
-    with hook_journal.noted(ROOT, hook, subject, devices, nodeplug.__file__):
+    with hook_journal.noted(ROOT, hook, subject, devices):
         mishap = "refuse" if (ROOT / "broken" / f"{hook}-{subject}").exists() else take_a_mishap()
         if mishap == "refuse":
             raise nodeplug.PrepareError("injected")

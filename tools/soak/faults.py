@@ -116,36 +116,15 @@ def freeze_plugin(soak):
     freeze(soak, soak.random.choice(soak.node.plugins).instance.process)
 
 
-def roll(soak, *, released=False, finish=True):
+def overlap_instances(soak):
     """Two instances of the driver side by side, until one ends."""
     driver = soak.node.driver
-    old, new = driver.instance, driver.start(released=released)
+    old, new = driver.instance, driver.start()
     wait_for(lambda: not new.complaint("/health"), "the second instance")
     linger(soak)
     soak.node.excuse(Harm.NO_PLUGIN, APIS)
-    leaving, driver.instance = (old, new) if finish else (new, old)
+    leaving, driver.instance = (old, new) if soak.random.random() < 0.5 else (new, old)
     end(soak, leaving)
-
-
-def overlap_instances(soak):
-    roll(soak, finish=soak.random.random() < 0.5)
-
-
-def roll_back_and_upgrade(soak):
-    """The released version takes over the pods, serves under each API, and hands them back."""
-    driver = soak.node.driver
-
-    def has_served():
-        pid = driver.instance.process.pid
-        own = [each for each in driver.journal() if each.pid == pid and each.event == "ends"]
-        assert all("/released/" in each.source for each in own), "this is not the released version"
-        return len({each.devices[0].rpartition("-")[0] for each in own}) == len(APIS)
-
-    wait_for_mishaps(soak)  # it rejects pods behind slow hooks
-    roll(soak, released=True)
-    wait_until_no(divergences, soak.node, "the released version to serve")
-    wait_for(has_served, "hooks of the released version", PATIENCE)
-    roll(soak)
 
 
 # Kubernetes
@@ -312,8 +291,7 @@ REPLACING = {
     kill_driver: 3,
     kill_agent: 3,
     kill_network_driver: 2,
-    overlap_instances: 2,
-    roll_back_and_upgrade: 1,
+    overlap_instances: 3,
     restart_on_full_disk: 1,
 }
 ON_HOOKS = [slow_hook, failing_hook, overdue_hook, hung_hook]

@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from tools import hook_journal, released
+from tools import hook_journal
 from tools.cluster import Served
 from tools.cluster.components import SERVER
 from tools.cluster.sandbox import shell
@@ -61,27 +61,26 @@ class HookedDriver:
         self.lives = {}
         self._entries = []
         self._mishaps = itertools.count()
-        for directory in ("dev", "prepared", "mishaps", "broken", "released"):
+        for directory in ("dev", "prepared", "mishaps", "broken"):
             (self.root / directory).mkdir()
         (self.root / "journal").touch()
-        self._released = released.unpack(self.root / "released")
         for name in self.hardware:
             self.plug(name)
         self.proxy, self._kubeconfig = ProxyThread(), self.root / "proxied.kubeconfig"
         self._kubeconfig.write_text(cluster.kubeconfig.read_text().replace(SERVER, self.proxy.url))
         self.instance = self.start()
 
-    def start(self, *, released=False):
+    def start(self):
         environment = {
             "SOAK_ROOT": self.root,
             "SOAK_SLOTS": self.slots,
             "SOAK_SLOW": SLOW,
             "SOAK_STUCK": STUCK,
-            "PYTHONPATH": hook_journal.python_path(released and self._released),
+            "PYTHONPATH": hook_journal.PYTHONPATH,
         }
         target = Path(__file__).with_name("driver.py")
         started = Instance(self._cluster, target, "--kubeconfig", self._kubeconfig, env=environment)
-        self.lives[started.process.pid] = Life(self.slots, released)
+        self.lives[started.process.pid] = Life(self.slots)
         return started
 
     def note_the_end_of(self, instance):

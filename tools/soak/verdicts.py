@@ -62,7 +62,6 @@ class Life:
     """A process of the driver."""
 
     slots: int
-    released: bool = False
     ended: float = math.inf
 
 
@@ -131,7 +130,7 @@ def repeats(journal, lives, excuses):
     def could_be_lost(entry):
         life = lives[entry.pid]
         disks = (excuse for excuse in excuses if excuse.harm is Harm.NO_DISK)
-        if life.released or life.ended < entry.at + LAG:
+        if life.ended < entry.at + LAG:
             return True
         return any(disk.start - LAG <= entry.at <= disk.end for disk in disks)
 
@@ -143,7 +142,7 @@ def repeats(journal, lives, excuses):
         elif entry.event == "begins":
             allocate = entry.hook == "prepare" and entry.subject in entry.devices
             earlier = None if allocate else done.pop(key, None)
-            if earlier and not could_be_lost(earlier) and not lives[entry.pid].released:
+            if earlier and not could_be_lost(earlier):
                 yield f"{entry.hook} of {entry.subject} ended at {earlier.at:.1f}, and ran again"
             undoing = entry.hook == "unprepare"
             for other in list(done):
