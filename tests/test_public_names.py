@@ -1,7 +1,11 @@
+import ast
 import inspect
 import re
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from pathlib import Path
 
 import pytest
 
@@ -34,11 +38,11 @@ def test_the_keywords_of_serve_are_the_flags_of_the_command():
         (
             "import nodeplug.cli.serve, nodeplug.agent, nodeplug.plugin.runner,"
             "nodeplug.plugin.device.plugin",
-            {"rich", "lightkube", "prometheus_client", "cryptography", "tomllib"},
+            {"rich", "prometheus_client", "cryptography", "tomllib"},
         ),
         (
             "import nodeplug.cli.serve, nodeplug.agent, nodeplug.plugin.dra.plugin",
-            {"rich", "lightkube", "httpx2", "prometheus_client", "cryptography"},
+            {"rich", "httpx2", "prometheus_client", "cryptography"},
         ),
     ],
 )
@@ -56,3 +60,21 @@ def test_a_plain_driver_loads_nothing_of_network_drivers():
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     parts = ("network", "nri", "ttrpc", "framing")
     assert [m for m in loaded if m.startswith("nodeplug") and any(p in m for p in parts)] == []
+
+
+def test_each_library_that_the_source_imports_is_declared():
+    def plain(name):
+        return name.lower().replace("_", "-")
+
+    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
+    needs = [*project["dependencies"], *project["optional-dependencies"]["cel"]]
+    declared = {plain(re.match(r"[\w-]+", each)[0]) for each in needs}
+    providers, undeclared = packages_distributions(), set()
+    for path in Path(nodeplug.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                top = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]
+                if declared.isdisjoint(map(plain, providers.get(top, ()))):
+                    undeclared.add(top)
+    # Only pytest loads the fixtures.
+    assert undeclared - sys.stdlib_module_names == {"nodeplug", "pytest", "pytest_asyncio"}

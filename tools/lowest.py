@@ -18,6 +18,7 @@ def requirements():
         yield "==".join(floor.groups())
     pins = (_ROOT / "requirements-dev.txt").read_text().splitlines()
     yield from (pin for pin in pins if pin.startswith(_TEST_TOOLS))
+    yield "httpx2"  # for tests. Each release needs the httpcore2 of its own number.
     yield _GENERATOR
 
 

@@ -257,6 +257,22 @@ def test_an_unusable_kubeconfig_is_one_clear_error(tmp_path, text):
     assert "secret" not in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("sections", "cause"),
+    [
+        ("clusters: [{name: other}]", "it has no cluster c, only other"),
+        ("clusters: [{name: c, cluster: {}}]", "its cluster c is not valid: .*`server`"),
+        ("clusters: [{name: c, cluster: {server: 'http://a.invalid'}}]", "it has no user u\\."),
+        ("clusters: {c: {}}", "it is not a kubeconfig: .*clusters"),
+    ],
+)
+def test_the_error_names_the_entry_that_is_wrong(tmp_path, sections, cause):
+    context = "current-context: x\ncontexts: [{name: x, context: {cluster: c, user: u}}]\n"
+    (tmp_path / "config").write_text(context + sections)
+    with pytest.raises(ConfigError, match=cause):
+        ApiClient.load(tmp_path / "config")
+
+
 def test_no_credentials_is_one_clear_error():
     with pytest.raises(ConfigError, match="no credentials"):
         ApiClient.load()

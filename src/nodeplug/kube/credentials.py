@@ -24,7 +24,7 @@ def load_connection(
     try:
         if not paths:
             return _in_cluster()
-        from nodeplug.kube.kubeconfig import read  # its libraries would cost each pod 4 MiB
+        from nodeplug.kube.kubeconfig import read  # a pod has no use for it, or for YAML
 
         return read(paths, context)
     except (OSError, ValueError) as error:

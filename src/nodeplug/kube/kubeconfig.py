@@ -1,7 +1,7 @@
-"""Connections from kubeconfig files.
+"""Connections from kubeconfig files, read as client-go's `clientcmd` reads them.
 
-lightkube reads them, but has no public way to TLS or tokens. Nor does it know exec plugins of v1
-or expiry, and it keeps a rotated token until the server refuses it.
+A context names a cluster and a user. Of several files, the first to define a name wins, and each
+file's paths are relative to that file. Only the fields that are used here are declared.
 """
 
 import asyncio
@@ -13,10 +13,9 @@ import tempfile
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
-from lightkube import ConfigError as LightkubeError
-from lightkube import KubeConfig, SingleConfig
 
 from nodeplug.host import yaml_loader
 from nodeplug.host.process import Child, Output
@@ -24,88 +23,129 @@ from nodeplug.kube.connection import Authorize, Connection, CredentialError, bea
 
 _KEPT_BYTES = 2**20  # of what an exec plugin prints
 
+T = TypeVar("T")
+
+
+class _Context(msgspec.Struct):
+    cluster: str
+    user: str | None = None
+    namespace: str | None = None
+
+
+class _Cluster(msgspec.Struct, rename="kebab"):
+    server: str
+    certificate_authority: str | None = None
+    certificate_authority_data: str | None = None
+    insecure_skip_tls_verify: bool | None = None
+
+
+class _Variable(msgspec.Struct):
+    name: str
+    value: str
+
+
+class _Exec(msgspec.Struct, rename="camel"):
+    api_version: str
+    command: str
+    args: list[str] | None = None
+    env: list[_Variable] | None = None
+    install_hint: str | None = None
+
+
+class _User(msgspec.Struct, rename="kebab"):
+    token: str | None = None
+    token_file: str | None = msgspec.field(name="tokenFile", default=None)
+    username: str | None = None
+    password: str | None = None
+    client_certificate: str | None = None
+    client_certificate_data: str | None = None
+    client_key: str | None = None
+    client_key_data: str | None = None
+    exec: _Exec | None = None
+    auth_provider: Any = None
+
+
+class _File(msgspec.Struct, rename="kebab"):
+    """Entries are decoded only when chosen, so that another context's fault is not ours."""
+
+    current_context: str | None = None
+    contexts: list[dict[str, Any]] | None = None
+    clusters: list[dict[str, Any]] | None = None
+    users: list[dict[str, Any]] | None = None
+
 
 def read(paths: list[Path], context: str = "") -> Connection:
     """Raises OSError, or a ValueError that says what is wrong."""
+    files = [(_load(path), path.parent) for path in (p.expanduser().absolute() for p in paths)]
+    if not (name := context or next(filter(None, (f.current_context for f, _ in files)), "")):
+        raise ValueError("it has no current-context")
+    chosen, _ = _find(files, "context", name, _Context)
+    cluster, cluster_home = _find(files, "cluster", chosen.cluster, _Cluster)
+    user, home = _find(files, "user", chosen.user, _User) if chosen.user else (_User(), Path())
+    tls = None if cluster.server.startswith("http://") else _tls(cluster, cluster_home, user, home)
+    return Connection(
+        cluster.server, tls, _authorizer(name, user, home), chosen.namespace or "default"
+    )
+
+
+def _load(path: Path) -> _File:
     try:
-        merged = _merge(paths)
-        if context and context not in merged.contexts:
-            raise ValueError(f"it has no context {context}, only {', '.join(merged.contexts)}")
-        config = merged.get(context or None)
-        assert config is not None
-        server = config.cluster.server
-        tls = None if server.startswith("http://") else _tls(config)
-        return Connection(server, tls, _authorizer(config), config.context.namespace or "default")
-    except KeyError as error:
-        fault = f"it lacks {error}"
-    except (TypeError, AttributeError):
-        fault = "it is not a kubeconfig"
-    except (LightkubeError, msgspec.MsgspecError) as error:
-        fault = str(error)
-    raise ValueError(fault)
+        return msgspec.convert(yaml_loader.load(path.read_bytes()) or {}, _File)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"it is not a kubeconfig: {error}") from None
 
 
-def _merge(paths: list[Path]) -> KubeConfig:
-    """As with kubectl, the first file to define a name wins."""
-    merged = KubeConfig(clusters={}, contexts={})
-    for path in paths:
-        path = path.expanduser().absolute()
-        document = yaml_loader.load(path.read_bytes())
-        sections = {key: document.get(key) or [] for key in ("clusters", "contexts", "users")}
-        config = KubeConfig.from_dict({**document, **sections})
-        _anchor(config, path.parent)
-        merged.clusters = config.clusters | merged.clusters
-        merged.contexts = config.contexts | merged.contexts
-        merged.users = config.users | merged.users
-        merged.current_context = merged.current_context or config.current_context or None
-    return merged
+def _find(files: list[tuple[_File, Path]], kind: str, name: str, shape: type[T]) -> tuple[T, Path]:
+    """The entry of that name, and the directory of its file."""
+    names = []
+    for file, directory in files:
+        entries = {str(entry.get("name")): entry for entry in getattr(file, f"{kind}s") or ()}
+        names += list(entries)
+        if name in entries:
+            try:
+                return msgspec.convert(entries[name].get(kind) or {}, shape), directory
+            except msgspec.ValidationError as error:
+                raise ValueError(f"its {kind} {name} is not valid: {error}") from None
+    raise ValueError(f"it has no {kind} {name}" + (f", only {', '.join(names)}" if names else ""))
 
 
-def _anchor(config: KubeConfig, directory: Path) -> None:
-    """Paths in a kubeconfig are relative to that file."""
-    for entry in (*config.clusters.values(), *config.users.values()):
-        for field in ("certificate_auth", "client_cert", "client_key", "token_file"):
-            if value := getattr(entry, field, None):
-                setattr(entry, field, str(directory / value))
-    for user in config.users.values():
-        if user.exec and "/" in user.exec.command:
-            user.exec.command = str(directory / user.exec.command)
-
-
-def _tls(config: SingleConfig) -> ssl.SSLContext:
-    cluster, user = config.cluster, config.user
+def _tls(cluster: _Cluster, cluster_home: Path, user: _User, home: Path) -> ssl.SSLContext:
     with ExitStack() as files:
 
-        def file_of(data: str | None) -> str | None:
+        def file_of(data: str | None, path: str | None, directory: Path) -> Path | None:
             """ssl takes a key only from a file."""
             if not data:
-                return None
+                return directory / path if path else None
             file = files.enter_context(tempfile.NamedTemporaryFile(buffering=0))
             file.write(base64.b64decode(data))
-            return file.name
+            return Path(file.name)
 
-        authority = cluster.certificate_auth or file_of(cluster.certificate_auth_data)
+        authority = file_of(
+            cluster.certificate_authority_data, cluster.certificate_authority, cluster_home
+        )
         context = ssl.create_default_context(cafile=authority)
-        if cluster.insecure and not authority:
+        if cluster.insecure_skip_tls_verify and not authority:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        if user and (certificate := file_of(user.client_cert_data) or user.client_cert):
-            context.load_cert_chain(certificate, file_of(user.client_key_data) or user.client_key)
+        if certificate := file_of(user.client_certificate_data, user.client_certificate, home):
+            key = file_of(user.client_key_data, user.client_key, home)
+            context.load_cert_chain(certificate, key)
     return context
 
 
-def _authorizer(config: SingleConfig) -> Authorize:
-    user = config.user
-    if user and user.exec and not (user.token or user.token_file):
-        return _ExecPlugin(config).authorize
-    if user and user.auth_provider:
-        raise ValueError(f"context {config.context_name} has an auth-provider; use an exec plugin")
-    if user and user.token_file:
-        return token_file(Path(user.token_file))
+def _authorizer(context: str, user: _User, home: Path) -> Authorize:
+    if user.exec and not (user.token or user.token_file):
+        if "/" in user.exec.command:
+            user.exec.command = str(home / user.exec.command)
+        return _ExecPlugin(user.exec).authorize
+    if user.auth_provider:
+        raise ValueError(f"context {context} has an auth-provider; use an exec plugin")
+    if user.token_file:
+        return token_file(home / user.token_file)
 
     async def authorize(refused: str) -> str:
-        if user and user.token:
+        if user.token:
             return bearer(user.token)
-        if user and user.username:
+        if user.username:
             return "Basic " + base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
         return ""
 
@@ -124,9 +164,8 @@ class _ExecCredential(msgspec.Struct):
 class _ExecPlugin:
     """A command that prints a token, run again when that expires or is refused."""
 
-    def __init__(self, config: SingleConfig) -> None:
-        assert config.user and config.user.exec
-        self._plugin = config.user.exec
+    def __init__(self, plugin: _Exec) -> None:
+        self._plugin = plugin
         self._lock = asyncio.Lock()
         self._header = ""
         self._expiry: datetime | None = None
@@ -142,7 +181,7 @@ class _ExecPlugin:
     async def _run(self) -> _ExecStatus:
         plugin = self._plugin
         request = {
-            "apiVersion": plugin.apiVersion,
+            "apiVersion": plugin.api_version,
             "kind": "ExecCredential",
             "spec": {"interactive": False},
         }
@@ -154,7 +193,7 @@ class _ExecPlugin:
                 # Unguarded, and killed only if we give up: it may leave an agent for its next run.
                 child = Child(command, env=env, stdout=out.writer, stderr=err.writer, guarded=False)
             except OSError as error:
-                fault = f"cannot run the exec plugin: {error} {plugin.installHint or ''}"
+                fault = f"cannot run the exec plugin: {error} {plugin.install_hint or ''}"
                 raise CredentialError(fault.strip()) from None
             try:
                 status = await child.exited()
