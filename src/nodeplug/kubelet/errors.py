@@ -2,18 +2,15 @@
 
 import json
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+from nodeplug.kubelet.pods import Pod
 from nodeplug.model.errors import NodeplugError
-
-if TYPE_CHECKING:
-    from nodeplug.kubelet.pods import Pod
 
 
 class PodError(NodeplugError):
     """A pod was rejected, or cannot start or stop. The text is the kubelet's or the runtime's."""
 
-    def __init__(self, pod: "Pod") -> None:
+    def __init__(self, pod: Pod) -> None:
         super().__init__(f"pod {pod.name}: {pod.reason}: {pod.message}")
         self.pod = pod
 

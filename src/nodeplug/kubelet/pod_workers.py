@@ -8,7 +8,7 @@ from nodeplug.kubelet.device_manager import DeviceManager
 from nodeplug.kubelet.dra_manager import DraManager
 from nodeplug.kubelet.errors import Failure
 from nodeplug.kubelet.pods import Container, Pod
-from nodeplug.kubelet.runtime import create_container
+from nodeplug.kubelet.runtime import create_container, inject_cdi_devices
 
 _SYNC_SECONDS = 60
 _BACKOFF_SECONDS = 10
@@ -129,13 +129,15 @@ class PodWorkers:
         return None
 
     async def _start_container(self, pod: Pod, container: Container) -> bool:
-        reason = "CreateContainerConfigError"
+        context, reason = self._context, "CreateContainerConfigError"
         try:
             prepared = self._dra.devices(container) if self._dra else {}
             await self._devices.pre_start(pod, container)
             reason = "CreateContainerError"
             held = self._devices.assignments(pod, container).values()
-            state = create_container(self._context, held, prepared)
+            state = create_container(held, prepared, context.version)
+            if state.cdi_devices and context.runtime.cdi:
+                inject_cdi_devices(state, context.cdi_directory, context.host_root)
         except Failure as failure:
             self._report(pod, reason, str(failure))
             return False

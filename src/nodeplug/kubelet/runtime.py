@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import cast
 
 from nodeplug.cdi.registry import Registry, host_directories
 from nodeplug.cdi.spec import ContainerEdits
 from nodeplug.kube import releases
 from nodeplug.kube.checkpoints import Assignment, PreparedDevice
-from nodeplug.kubelet.context import KubeletContext
 from nodeplug.kubelet.errors import Failure
 from nodeplug.kubelet.pods import ContainerState
 from nodeplug.model.allocation import Hook, Stage
@@ -21,11 +21,11 @@ _OF_EVERY_MOUNT = ("", "bind", "rbind", "rprivate", "ro", "rw")
 
 
 def create_container(
-    context: KubeletContext,
     assignments: Iterable[Assignment],
     prepared: Mapping[str, Sequence[PreparedDevice]],
+    version: releases.Release,
 ) -> ContainerState:
-    """`prepared` holds the container's DRA devices, by driver."""
+    """What the kubelet asks for. `prepared` holds the container's DRA devices, by driver."""
     container = ContainerState()
     container.created_at = time.time_ns()
     for driver, devices in prepared.items():
@@ -38,19 +38,18 @@ def create_container(
             _add_response(container, response)
         except NodeplugError as error:
             raise Failure(f"{held.resource_name} answered Allocate badly: {error.cause}") from None
-        if context.version.has(releases.PASSES_DEVICE_PLUGIN_CDI):
+        if version.has(releases.PASSES_DEVICE_PLUGIN_CDI):
             container.cdi_devices += [device.name for device in response.cdi_devices]
     container.cdi_devices = list(dict.fromkeys(container.cdi_devices))
-    if container.cdi_devices and context.runtime.cdi:
-        try:
-            vendors = host_directories(context.host_root) if context.host_root else []
-            registry = Registry.load([*vendors, context.cdi_directory])
-            _add_cdi(
-                container, registry.resolve(container.cdi_devices, host_root=context.host_root)
-            )
-        except NodeplugError as error:
-            raise Failure(f"{_CDI_FAILED}: {error.cause}") from None
     return container
+
+
+def inject_cdi_devices(container: ContainerState, directory: Path, host_root: Path | None) -> None:
+    try:
+        registry = Registry.load([*(host_directories(host_root) if host_root else []), directory])
+        _add_cdi(container, registry.resolve(container.cdi_devices, host_root=host_root))
+    except NodeplugError as error:
+        raise Failure(f"{_CDI_FAILED}: {error.cause}") from None
 
 
 def _add_response(container: ContainerState, response: pb.ContainerAllocateResponse) -> None:
