@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # The oldest dependencies have wheels only for the oldest Pythons.
 LOWEST_PYTHON ?= python3.11
 LOWEST := build/lowest
-SDK_TESTS := $(addprefix tests/,apiserver cdi cli host kube model plugin testing wire)
+SDK_TESTS := $(addprefix tests/,kubelet/apiserver cdi cli host kube model plugin testing wire)
 PARALLEL := -q -n auto --maxprocesses 4 --dist worksteal
 PROTOC = $(LOWEST)/bin/python -m grpc_tools.protoc -Isrc src/nodeplug/wire/messages/*.proto
 

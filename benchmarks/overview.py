@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.tables import duration, mebibytes, table
-from nodeplug.apiserver.real import RealApiServer
 from nodeplug.kube.client import ApiClient
+from nodeplug.kubelet.apiserver.real import RealApiServer
 from tools.synthetic_cluster import NAMESPACE, SyntheticCluster
 
 _RUNS = 3

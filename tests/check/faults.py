@@ -8,7 +8,7 @@ from nodeplug.check.filesystem import NodeFilesystem, remove_tree
 from nodeplug.check.options import CheckOptions, Limits
 from nodeplug.check.runner import run_checks
 from tests.check import broken
-from tests.kubelet.manifests import thing
+from tests.kubelet.scheduler.manifests import thing
 
 ANY_DEVICE = thing("DeviceClass", "any", {})
 DEVICE, DRA = "device_plugin", "dra_driver"

@@ -8,7 +8,7 @@ from nodeplug.check.errors import UsageError
 from nodeplug.check.options import CheckOptions
 from tests.check.broken import DRIVER
 from tests.check.faults import ANY_DEVICE, DEVICE, DRA, PATIENT, check
-from tests.kubelet.manifests import claim, pod, request, template, thing
+from tests.kubelet.scheduler.manifests import claim, pod, request, template, thing
 
 GOOD = {"opaque": {"driver": DRIVER, "parameters": {"kind": "FooConfig"}}}
 BAD = {"opaque": {"driver": DRIVER, "parameters": {"kind": "Other"}}}

@@ -5,13 +5,13 @@ import yaml
 from click.testing import CliRunner
 
 from nodeplug.cli.main import main
-from tests.kubelet.manifests import DRIVER, claim, opaque, pod, request, template, thing
+from tests.kubelet.scheduler.manifests import DRIVER, claim, opaque, pod, request, template, thing
 
 
 @pytest.fixture
 def try_(tmp_path):
     def run(*files, flags=("--api=dra",)):
-        arguments = ["try", "tests.kubelet.manifests:Gpus", *flags]
+        arguments = ["try", "tests.kubelet.scheduler.manifests:Gpus", *flags]
         for number, objects in enumerate(files):
             (path := tmp_path / f"{number}.yaml").write_text(yaml.safe_dump_all(objects))
             arguments += ["--manifest", str(path)]

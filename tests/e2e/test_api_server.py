@@ -7,11 +7,14 @@ import pytest
 import pytest_asyncio
 
 from nodeplug.kubelet.apiserver import EmbeddedApiServer, RealApiServer
-from tests.apiserver import cases
-from tests.apiserver.behaviours import BEHAVIOURS, a_restart_keeps_objects_and_expires_versions
-from tests.apiserver.http import Http
-from tests.apiserver.objects import claim, device, resource_slice
 from tests.e2e.needs import require
+from tests.kubelet.apiserver import cases
+from tests.kubelet.apiserver.behaviours import (
+    BEHAVIOURS,
+    a_restart_keeps_objects_and_expires_versions,
+)
+from tests.kubelet.apiserver.http import Http
+from tests.kubelet.apiserver.objects import claim, device, resource_slice
 from tools.cluster import programs_of
 
 RESTART = a_restart_keeps_objects_and_expires_versions

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from nodeplug.apiserver.kinds import GATES, KINDS, SUNDRY_KINDS
-from nodeplug.apiserver.schema import schema
 from nodeplug.harness import Harness
+from nodeplug.kubelet.apiserver.schema import GATES, KINDS, SUNDRY_KINDS, schema
 from tests.e2e.needs import require
 from tools import go_peers
 from tools.go_peers import DRIVER, RESOURCE

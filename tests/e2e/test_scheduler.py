@@ -10,10 +10,10 @@ from dataclasses import replace
 import pytest
 
 from nodeplug.kubelet import Claim
-from nodeplug.kubelet.allocator import allocate
-from nodeplug.kubelet.wishes import Unmet, device_classes, wish_of_claim
-from tests.kubelet.manifests import claim, pod, request, thing, wanting
-from tests.kubelet.pairs import CLASS, OWN, Pair, a_pair
+from nodeplug.kubelet.scheduler.allocator import allocate
+from nodeplug.kubelet.scheduler.requests import Unmet, device_classes, wish_of_claim
+from tests.kubelet.scheduler.manifests import claim, pod, request, thing, wanting
+from tests.kubelet.scheduler.pairs import CLASS, OWN, Pair, a_pair
 
 PAIRS = 300
 

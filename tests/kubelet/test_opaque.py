@@ -6,10 +6,10 @@ from msgspec import Raw
 import nodeplug
 from nodeplug.harness import Harness
 from nodeplug.kubelet import Kubelet
-from nodeplug.kubelet.scheduler import Scheduler
-from tests.apiserver.http import Http
-from tests.apiserver.objects import device, nested, resource_slice
-from tests.apiserver.protobuf import field
+from nodeplug.kubelet.scheduler.scheduler import Scheduler
+from tests.kubelet.apiserver.http import Http
+from tests.kubelet.apiserver.objects import device, nested, resource_slice
+from tests.kubelet.apiserver.protobuf import field
 
 CLASS = {"metadata": {"name": "foo"}, "spec": {}}
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nodeplug.apiserver.kinds import Features
 from nodeplug.check.errors import UsageError
 from nodeplug.check.options import CheckOptions, plain_parameters
 from nodeplug.kube.conversion import GROUP
@@ -18,9 +17,10 @@ from nodeplug.kube.manifests import objects_in, read_documents
 from nodeplug.kube.objects import Object, at
 from nodeplug.kube.releases import Release
 from nodeplug.kube.selectors import SelectorError
+from nodeplug.kubelet.apiserver.schema import Features
 from nodeplug.kubelet.claims import PublishedDevice, Request
-from nodeplug.kubelet.manifest import KINDS, TEMPLATE, Manifest, interpret
-from nodeplug.kubelet.wishes import Ask, Unmet, concerns, device_classes, wish_of_claim
+from nodeplug.kubelet.scheduler.manifest import KINDS, TEMPLATE, Manifest, interpret
+from nodeplug.kubelet.scheduler.requests import Ask, Unmet, concerns, device_classes, wish_of_claim
 from nodeplug.model.errors import ConfigError, NodeplugError
 
 _FIX = "give the driver's parameters as a YAML or JSON object, or a manifest with a claim"

@@ -28,7 +28,7 @@ from nodeplug.host import layout
 from nodeplug.host.placeholders import Placeholders
 from nodeplug.host.process import kill_family
 from nodeplug.kubelet import Kubelet
-from nodeplug.kubelet.connection import DIAL_SECONDS
+from nodeplug.kubelet.managers.context import DIAL_SECONDS
 from nodeplug.model.errors import NodeplugError
 from nodeplug.wire.client import RpcClient
 from nodeplug.wire.errors import Code, RpcError

@@ -22,7 +22,7 @@ from nodeplug.kube import releases
 from nodeplug.kube.objects import Object, current_pools, membership
 from nodeplug.kubelet import Claim, Request, WaitTimeout
 from nodeplug.kubelet.claims import published_devices
-from nodeplug.kubelet.manifest import Manifest, interpret
+from nodeplug.kubelet.scheduler.manifest import Manifest, interpret
 from nodeplug.model.text import count
 from nodeplug.wire import methods
 from nodeplug.wire.messages import deviceplugin_pb2 as dp

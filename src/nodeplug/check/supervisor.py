@@ -114,9 +114,9 @@ def plan(
 ) -> CheckOptions:
     """Validate a request, or raise a UsageError."""
     # The worker imports this module before it may import grpc.
-    from nodeplug.apiserver.kinds import Features
     from nodeplug.check.checks import select
     from nodeplug.check.claim_file import with_claim_file
+    from nodeplug.kubelet.apiserver.schema import Features
 
     if isinstance(command, str) or not command:
         raise UsageError("no command was given as a list", 'pass one such as ["./my-plugin", "-v"]')

@@ -66,7 +66,7 @@ def command(as_json: bool, **options: Any) -> None:
 
 def _refuse_a_real_root(root: Path) -> None:
     """Also a stopped kubelet's, whose pods run on: their checkpoints would be overwritten."""
-    from nodeplug.kubelet.checkpoints import is_foreign
+    from nodeplug.kubelet.managers.checkpoints import is_foreign
 
     found = [path for name in _ONLY_IN_A_REAL_ROOT if os.path.exists(path := root / name)]
     if is_foreign(checkpoint := root / layout.DEVICE_PLUGINS / layout.DEVICE_CHECKPOINT):

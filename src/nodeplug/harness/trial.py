@@ -30,9 +30,9 @@ from nodeplug.kube import releases
 from nodeplug.kube.objects import Object, list_at
 from nodeplug.kubelet import Claim, Container, Pod, PodError, WaitTimeout
 from nodeplug.kubelet.controllers import read
-from nodeplug.kubelet.manifest import Manifest
 from nodeplug.kubelet.pods import ContainerState
-from nodeplug.kubelet.wishes import Unmet
+from nodeplug.kubelet.scheduler.manifest import Manifest
+from nodeplug.kubelet.scheduler.requests import Unmet
 from nodeplug.model.devices import Api
 from nodeplug.model.errors import FIX_LABEL, ConfigError, DriverError, NodeplugError
 from nodeplug.model.names import dra_name

@@ -5,14 +5,20 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from nodeplug.apiserver.kinds import CLAIM, CLASS, Features
 from nodeplug.kube.manifests import objects_in, parse_manifest, read_manifest
 from nodeplug.kube.objects import CLASS_PREFIX, Object, list_at
+from nodeplug.kubelet.apiserver.schema import CLAIM, CLASS, Features
 from nodeplug.kubelet.claims import Claim
-from nodeplug.kubelet.manifest import Key, Manifest, interpret, refuse_admin_access
-from nodeplug.kubelet.pod_plans import ContainerPlan, PodPlan
 from nodeplug.kubelet.pods import ClaimUse, Container, Pod
-from nodeplug.kubelet.wishes import Unmet
+from nodeplug.kubelet.scheduler.manifest import (
+    ContainerPlan,
+    Key,
+    Manifest,
+    PodPlan,
+    interpret,
+    refuse_admin_access,
+)
+from nodeplug.kubelet.scheduler.requests import Unmet
 from nodeplug.model.errors import ConfigError
 
 if TYPE_CHECKING:

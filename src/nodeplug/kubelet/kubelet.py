@@ -14,15 +14,15 @@ from nodeplug.kube.objects import Object
 from nodeplug.kubelet.apiserver import ApiServer
 from nodeplug.kubelet.claims import Claim, Request, as_requests, published_devices
 from nodeplug.kubelet.controllers import Source, read
-from nodeplug.kubelet.cri import CriRuntime
-from nodeplug.kubelet.device_plugins import ResourceState
-from nodeplug.kubelet.dra_plugins import DriverState
 from nodeplug.kubelet.errors import PodError
 from nodeplug.kubelet.journal import Condition, Event
+from nodeplug.kubelet.managers.device_plugins import ResourceState
+from nodeplug.kubelet.managers.dra_plugins import DriverState
+from nodeplug.kubelet.managers.pod_workers import UNPREPARE_FAILED
 from nodeplug.kubelet.node import Node, OfNode, settle
-from nodeplug.kubelet.nri import NriRuntime
-from nodeplug.kubelet.pod_workers import UNPREPARE_FAILED
 from nodeplug.kubelet.pods import ClaimUse, Container, Pod
+from nodeplug.kubelet.runtime.cri import CriRuntime
+from nodeplug.kubelet.runtime.nri import NriRuntime
 from nodeplug.model.errors import ConfigError
 
 T = TypeVar("T")

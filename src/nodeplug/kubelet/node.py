@@ -12,8 +12,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
-from nodeplug.apiserver.identity import reusable_identity
-from nodeplug.apiserver.kinds import Features
 from nodeplug.host import layout
 from nodeplug.host.clock import SkippingClock
 from nodeplug.host.files import ensure_writable, remove
@@ -21,16 +19,18 @@ from nodeplug.kube import releases
 from nodeplug.kube.objects import Object, metadata, slice_spec
 from nodeplug.kubelet import apiserver
 from nodeplug.kubelet.apiserver import ApiError, ApiServer, Change
-from nodeplug.kubelet.context import KubeletContext, Tasks
+from nodeplug.kubelet.apiserver.base import reusable_identity
+from nodeplug.kubelet.apiserver.schema import Features
 from nodeplug.kubelet.controllers import Controllers
-from nodeplug.kubelet.cri import CriRuntime
 from nodeplug.kubelet.errors import WaitTimeout
 from nodeplug.kubelet.journal import Condition, Journal
-from nodeplug.kubelet.nri import NriRuntime
+from nodeplug.kubelet.managers.context import KubeletContext, Tasks
+from nodeplug.kubelet.managers.process import KubeletRun
 from nodeplug.kubelet.pods import Pod
-from nodeplug.kubelet.process import KubeletRun
-from nodeplug.kubelet.scheduler import Scheduler
-from nodeplug.kubelet.wishes import Unmet
+from nodeplug.kubelet.runtime.cri import CriRuntime
+from nodeplug.kubelet.runtime.nri import NriRuntime
+from nodeplug.kubelet.scheduler.requests import Unmet
+from nodeplug.kubelet.scheduler.scheduler import Scheduler
 from nodeplug.model.errors import ConfigError
 from nodeplug.model.names import is_dns_subdomain
 from nodeplug.model.text import printable

@@ -8,8 +8,8 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from nodeplug.harness import Harness, ServedDriver, SpawnedCommand
 from nodeplug.kubelet.apiserver import ApiServer
-from nodeplug.kubelet.cri import CriRuntime
-from nodeplug.kubelet.nri import NriRuntime
+from nodeplug.kubelet.runtime.cri import CriRuntime
+from nodeplug.kubelet.runtime.nri import NriRuntime
 from nodeplug.model.errors import NodeplugError
 
 P = ParamSpec("P")

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import nodeplug
-from nodeplug.kubelet.device_plugins import DevicePlugins
+from nodeplug.kubelet.managers.device_plugins import DevicePlugins
 from nodeplug.wire import methods
 from nodeplug.wire.client import RpcClient
 from nodeplug.wire.errors import Code, RpcError
@@ -104,7 +104,9 @@ async def test_a_kubelet_that_is_always_slow_is_given_more_time(rig, held):
 async def test_a_late_stream_counts_while_later_attempts_are_refused(rig, held, monkeypatch):
     plugin = await rig.serve(driver := Listed(), wait=False)
     await eventually(lambda: held)
-    monkeypatch.setattr("nodeplug.kubelet.device_plugins._register_problem", lambda _: "busy")
+    monkeypatch.setattr(
+        "nodeplug.kubelet.managers.device_plugins._register_problem", lambda _: "busy"
+    )
     await pass_time_until(rig, lambda: "busy" in plugin.status.reason)
     await open_stream(rig, held[0])
     await plugin.wait_ready()
@@ -141,7 +143,9 @@ async def test_a_new_kubelet_does_not_wait_for_the_old_ones_stream(rig, held):
 @pytest.mark.parametrize("problem", ["", "busy"], ids=["silent", "refusing"])
 async def test_attempts_leave_no_socket_or_server(rig, held, servers, monkeypatch, problem):
     with monkeypatch.context() as patch:
-        patch.setattr("nodeplug.kubelet.device_plugins._register_problem", lambda _: problem)
+        patch.setattr(
+            "nodeplug.kubelet.managers.device_plugins._register_problem", lambda _: problem
+        )
         plugin = await rig.serve(driver := Listed(), wait=False)
         await pass_time_until(rig, lambda: rig.registrations() >= 12)
         assert (len(rig.sockets()), len(servers) < 8) == (1, True)

@@ -12,11 +12,11 @@ import pytest
 import yaml
 
 from nodeplug import DriverError
-from nodeplug.apiserver import protobuf
-from nodeplug.apiserver.canonical import Canonicalizer
-from nodeplug.apiserver.schema import schema
 from nodeplug.cdi.registry import Registry
 from nodeplug.cdi.spec import CdiError, parse_spec
+from nodeplug.kubelet.apiserver import codec as protobuf
+from nodeplug.kubelet.apiserver.codec import Canonicalizer
+from nodeplug.kubelet.apiserver.schema import schema
 from nodeplug.plugin.dra.claims import records, transitions
 from nodeplug.plugin.dra.claims.claim_message import with_status
 from nodeplug.plugin.dra.claims.service import _devices

@@ -8,9 +8,9 @@ import pytest
 
 import nodeplug
 from nodeplug.plugin.dra.claims import claim_message
-from tests.apiserver.http import Http
-from tests.apiserver.objects import SPELLINGS, nested
-from tests.apiserver.protobuf import field
+from tests.kubelet.apiserver.http import Http
+from tests.kubelet.apiserver.objects import SPELLINGS, nested
+from tests.kubelet.apiserver.protobuf import field
 from tests.plugin.dra.support import KEY, Lab, condition, opaque, result
 
 GATES = {"DRAResourceClaimDeviceStatus": True}

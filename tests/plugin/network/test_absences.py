@@ -102,7 +102,7 @@ async def test_cdi_being_off_matters_only_once_a_claim_needs_it(node, wires, cap
 
 
 async def test_a_long_list_of_sandboxes_comes_in_parts(node, wires, plugin, monkeypatch):
-    monkeypatch.setattr("nodeplug.kubelet.nri._PODS_PER_MESSAGE", 1)
+    monkeypatch.setattr("nodeplug.kubelet.runtime.nri._PODS_PER_MESSAGE", 1)
     await pod_without_its_wire(node, wires)
     await node.run_pod()
     await node.nri.start()

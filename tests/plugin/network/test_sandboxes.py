@@ -51,7 +51,7 @@ async def test_a_pod_on_the_hosts_network_is_refused_only_if_it_has_a_claim(node
 
 async def test_a_namespace_out_of_sight_names_the_mount(node, wires, plugin, monkeypatch):
     monkeypatch.setattr(
-        "nodeplug.kubelet.sandboxes.PodSandbox._namespace", lambda _: str(node.root / "ns/x")
+        "nodeplug.kubelet.runtime.nri.PodSandbox._namespace", lambda _: str(node.root / "ns/x")
     )
     with pytest.raises(PodError, match=f"mount {node.root}/ns there.*HostToContainer"):
         await node.run_pod(claims=[await node.create_claim(NAME)])

@@ -11,8 +11,8 @@ from nodeplug.check.manifest.rbac import Access, Permissions
 from nodeplug.check.plugins import CheckedDriver, cdi_names
 from nodeplug.kube import releases
 from nodeplug.kube.conversion import GROUP
-from nodeplug.kubelet.pod_plans import PodPlan
-from nodeplug.kubelet.wishes import Unmet
+from nodeplug.kubelet.scheduler.manifest import PodPlan
+from nodeplug.kubelet.scheduler.requests import Unmet
 from nodeplug.model.errors import ConfigError
 from nodeplug.model.text import count
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nodeplug
-from nodeplug.apiserver.slice_rules import slice_problems
+from nodeplug.kubelet.apiserver.validation import slice_problems
 from nodeplug.plugin.dra.slices.compare import dropped_fields
 from nodeplug.plugin.dra.slices.plan import Owner, is_complete, plan_slices
 from nodeplug.plugin.dra.slices.pool import pool_of

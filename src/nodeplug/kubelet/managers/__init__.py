@@ -1,0 +1,1 @@
+"""The kubelet's process and its managers. A restart loses all but their checkpoints."""

@@ -1,0 +1,1 @@
+"""The container runtime, which outlives the kubelet: its ends of CRI and NRI."""

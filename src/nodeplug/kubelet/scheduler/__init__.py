@@ -1,0 +1,1 @@
+"""The scheduler's part: from manifests and claims to allocated devices."""

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.apiserver.behaviours import BEHAVIOURS
-
-
-@pytest.mark.parametrize("behaviour", BEHAVIOURS)
-async def test_embedded(behaviour, api, http):
-    await behaviour(api, http)
