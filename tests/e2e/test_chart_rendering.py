@@ -145,6 +145,7 @@ def test_nri_brings_its_socket_and_the_namespaces():
     assert "/var/run/nri" not in mounts_of(DRIVER)
     found = mounts_of(DRIVER | {"nri": {"enabled": True, "directory": "/n", "namespaces": "/ns"}})
     assert found["/var/run/nri"][0] == "/n"
+    assert found["/host/run"][1]["mountPropagation"] == "HostToContainer"
     assert (found["/ns"][0], found["/ns"][1]["mountPropagation"]) == ("/ns", "HostToContainer")
 
 

@@ -37,7 +37,9 @@ mount for each distribution would fail or leave a stray directory on all the oth
 {{- $directory = dir $socket -}}
 {{- $flags = append $flags (print "--runtime-socket=/host" (clean $socket)) -}}
 {{- end -}}
-{{- $wanted = append $wanted (dict "name" "runtime" "path" (print "/host" $directory) "host" $directory "readOnly" true "exists" true "submounts" true) -}}
+{{- $mount := dict "name" "runtime" "path" (print "/host" $directory) "host" $directory "readOnly" true "exists" true -}}
+{{- /* A network driver could not remove a namespace that stayed mounted here. */ -}}
+{{- $wanted = append $wanted (merge $mount (empty (.Values.nri).enabled | ternary (dict "submounts" true) (dict "propagation" "HostToContainer"))) -}}
 {{- end -}}
 {{- if not .Values.driver.target -}}
 {{- /* A pod's own sysfs hides the host's network interfaces. */ -}}

@@ -32,6 +32,7 @@ CHART_KEYS = {
     "prometheusRule",
     "rbac",
     "resources",
+    "runtime",
     "securityContext",
     "serviceAccount",
     "startupProbe",
