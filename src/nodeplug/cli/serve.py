@@ -10,9 +10,9 @@ import click
 
 from nodeplug import __version__
 from nodeplug.cli.common.signals import run_until_signal, while_loading
-from nodeplug.cli.common.streams import never_wait_for_readers
 from nodeplug.cli.common.target import load_target, metadata_option, target_options
 from nodeplug.host import layout
+from nodeplug.host.backlog import never_wait_for_readers
 from nodeplug.plugin.observe.logs import LEVELS, JsonFormatter, PromptHandler, level_number
 
 log = logging.getLogger(__name__)

@@ -10,13 +10,13 @@ from collections.abc import AsyncIterator, Iterable
 from http import HTTPStatus
 from typing import NoReturn
 
+from nodeplug.host.backlog import Backlog
 from nodeplug.host.files import fix_for
 from nodeplug.model.devices import Device
 from nodeplug.model.errors import ConfigError, with_fix
 from nodeplug.model.text import encodable
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.hooks.threads import Execution, HookLoop, Threads
-from nodeplug.plugin.observe.backlog import Backlog
 from nodeplug.plugin.observe.metrics import READY, Metric, render_registered
 from nodeplug.plugin.observe.serials import with_public_ids
 

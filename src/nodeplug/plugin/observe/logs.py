@@ -12,8 +12,8 @@ from collections.abc import AsyncIterator, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
+from nodeplug.host.backlog import Backlog
 from nodeplug.model.errors import ConfigError
-from nodeplug.plugin.observe.backlog import Backlog
 
 LEVELS = {
     "all": logging.DEBUG,
