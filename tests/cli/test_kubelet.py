@@ -10,20 +10,18 @@ import pytest
 
 import nodeplug
 from nodeplug.cli.console.commands import Commands
-from nodeplug.cli.console.line_writer import LineWriter
 from nodeplug.cli.console.views import JsonLines
 from nodeplug.kubelet import Event
 from nodeplug.wire.errors import RpcError
 from tests.cli.support import NODEPLUG
 from tests.drivers import Foo
 from tests.fidelity.scripted import DevicePlugin
-from tools.waiting import eventually
 
 
 async def test_the_commands_of_the_kubelet(async_kubelet, capfd):
     await async_kubelet.serve(Foo(), api="dra")
-    async with LineWriter() as writer:
-        commands = Commands(async_kubelet, JsonLines(writer))
+    async with (view := JsonLines(1)):
+        commands = Commands(async_kubelet, view)
         for line in ("", "pod example.ai=foo-2", "delete pod-1", "restart", "pod example.ai=4"):
             await commands.run(line)
     shown = [json.loads(line)["pod"] for line in capfd.readouterr().out.splitlines()]
@@ -73,14 +71,15 @@ async def test_kubelet_serves_and_stops_while_nobody_reads_its_output(scratch):
             kubelet.kill()
 
 
-async def test_events_that_nobody_reads_are_left_out_and_counted(capfd):
-    view = JsonLines(writer := LineWriter())
-    for number in range(20):
-        view.event(Event(number, 0, "list", message="x" * 2**20))
-    async with writer:
-        await eventually(lambda: not writer.full)
-        view.event(Event(20, 0, "stopped"))
-    lines = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
+async def test_events_that_nobody_reads_are_left_out_and_counted():
+    ours, theirs = os.pipe()
+    with open(ours) as pipe, open(theirs, "w"):
+        async with (view := JsonLines(theirs)):
+            for number in range(20):
+                view.event(Event(number, 0, "list", message="x" * 2**20))
+            lines = [json.loads(pipe.readline()) for _ in range(16)]
+            view.event(Event(20, 0, "stopped"))
+        lines += [json.loads(pipe.readline()) for _ in range(2)]
     assert [line["kind"] for line in lines] == ["list"] * 16 + ["note", "stopped"]
     assert lines[16]["message"].startswith("4 events were left out")
 

@@ -13,7 +13,7 @@ from nodeplug.cli.common.signals import run_until_signal, while_loading
 from nodeplug.cli.common.target import load_target, metadata_option, target_options
 from nodeplug.host import layout
 from nodeplug.host.backlog import never_wait_for_readers
-from nodeplug.plugin.observe.logs import LEVELS, JsonFormatter, PromptHandler, level_number
+from nodeplug.plugin.observe.logs import LEVELS, JsonFormatter, level_number
 
 log = logging.getLogger(__name__)
 
@@ -115,8 +115,8 @@ def command(**flags: Any) -> None:
 
 
 def _log_to_stdout() -> None:
-    kind = PromptHandler if never_wait_for_readers() else logging.StreamHandler
-    handler = kind(sys.stdout)
+    never_wait_for_readers()
+    handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler])
 

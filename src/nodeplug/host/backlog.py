@@ -22,6 +22,9 @@ from nodeplug.model.text import count
 
 log = logging.getLogger(__name__)
 
+_BACKLOG_BYTES = 1024 * 1024
+_LAST_WORDS_SECONDS = 0.75
+
 
 class Backlog:
     """`limit` is in the unit of the sizes given to `add`. `reader` is named in the log."""
@@ -29,20 +32,20 @@ class Backlog:
     dropped: ClassVar[int] = 0  # lines, in the whole process
     _lock = threading.RLock()  # a signal handler or a finalizer may print while it is held
 
-    def __init__(self, reader: str, limit: int) -> None:
+    def __init__(self, reader: str, limit: float) -> None:
         self._reader = reader
         self._limit = limit
-        self._size = self._unreported = 0
-        self._queue = queue.SimpleQueue[tuple[Callable[[], object], int, int]]()
+        self.size = self._unreported = 0
+        self._queue = queue.SimpleQueue[tuple[Callable[[], object], int, int] | None]()
         self.thread = threading.Thread(target=self._run, name=f"nodeplug {reader}", daemon=True)
         self.thread.start()
 
     def add(self, write: Callable[[], object], *, size: int = 1, lines: int = 1) -> None:
         with self._lock:
-            if self._size >= self._limit:
+            if self.size >= self._limit:
                 self._drop(lines)
                 return
-            self._size += size
+            self.size += size
         self._queue.put((write, size, lines))
 
     def drain(self, seconds: float) -> None:
@@ -51,14 +54,18 @@ class Backlog:
         self._queue.put((reached.set, 0, 0))
         reached.wait(seconds)
 
+    def close(self) -> None:
+        """Its thread ends once what was added is written."""
+        self._queue.put(None)
+
     def _drop(self, lines: int) -> None:
         with self._lock:
             self._unreported += lines
             Backlog.dropped += lines
 
     def _run(self) -> None:
-        while True:
-            self._write(*self._queue.get())
+        while entry := self._queue.get():
+            self._write(*entry)
 
     def _write(self, write: Callable[[], object], size: int, lines: int) -> None:
         try:
@@ -68,8 +75,8 @@ class Backlog:
             lines = 0
         missed = 0
         with self._lock:
-            self._size -= size
-            if lines and self._size <= self._limit // 2:  # with room for the report itself
+            self.size -= size
+            if lines and self.size <= self._limit // 2:  # with room for the report itself
                 missed, self._unreported = self._unreported, 0
         if missed:
             self._write(lambda: self._report(missed), 0, 0)
@@ -82,36 +89,17 @@ class Backlog:
         )
 
 
-_BACKLOG_BYTES = 1024 * 1024
-_LAST_WORDS_SECONDS = 0.75
+class Outlet(io.RawIOBase):
+    """`error` is the last that a write met, such as a closed pipe."""
 
-
-def never_wait_for_readers() -> bool:
-    """From now on no write to `sys.stdout` or `sys.stderr` blocks. Says whether that was done.
-
-    The descriptors stay as they are, since O_NONBLOCK would also hit whoever shares them.
-    """
-    if sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__:
-        return False  # they are somebody else's
-    for name in ("stdout", "stderr"):
-        if stream := getattr(sys, name):
-            stream.flush()
-            outlet: Any = _Outlet(name, stream.fileno())
-            text = io.TextIOWrapper(outlet, stream.encoding, stream.errors, line_buffering=True)
-            setattr(sys, name, text)
-            atexit.register(outlet.drain)
-            atexit.register(text.flush)
-    return True
-
-
-class _Outlet(io.RawIOBase):
     mode = "wb"
 
-    def __init__(self, name: str, descriptor: int) -> None:
+    def __init__(self, name: str, descriptor: int, limit: float = _BACKLOG_BYTES) -> None:
+        self.error: OSError | None = None
         self.name = f"<{name}>"
         self._descriptor = descriptor
         self._pid = os.getpid()
-        self._backlog = Backlog(name, _BACKLOG_BYTES)
+        self.backlog = Backlog(name, limit)
 
     def writable(self) -> bool:
         return True
@@ -128,12 +116,12 @@ class _Outlet(io.RawIOBase):
             self._write(data)
         elif data:
             size = len(data) + 300  # what Python needs to keep it
-            self._backlog.add(lambda: self._write(data), size=size, lines=data.count(b"\n") or 1)
+            self.backlog.add(lambda: self._write(data), size=size, lines=data.count(b"\n") or 1)
         return len(data)
 
     def drain(self) -> None:
         if os.getpid() == self._pid:
-            self._backlog.drain(_LAST_WORDS_SECONDS)
+            self.backlog.drain(_LAST_WORDS_SECONDS)
 
     def _write(self, data: bytes) -> None:
         while data:
@@ -141,3 +129,27 @@ class _Outlet(io.RawIOBase):
                 data = data[os.write(self._descriptor, data) :]
             except BlockingIOError:
                 select.select([], [self._descriptor], [])
+            except OSError as error:
+                self.error = error
+                raise
+
+
+def never_wait_for_readers() -> None:
+    """From now on no write to `sys.stdout` or `sys.stderr` blocks.
+
+    The descriptors stay as they are, since O_NONBLOCK would also hit whoever shares them.
+    """
+    if sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__:
+        return  # they are somebody else's
+    for name in ("stdout", "stderr"):
+        if stream := getattr(sys, name):
+            stream.flush()
+            outlet: Any = Outlet(name, stream.fileno())
+            text = io.TextIOWrapper(outlet, stream.encoding, stream.errors, line_buffering=True)
+            setattr(sys, name, text)
+            atexit.register(outlet.drain)
+            atexit.register(text.flush)
+
+
+def never_blocks(stream: object) -> bool:
+    return isinstance(getattr(stream, "buffer", None), Outlet)

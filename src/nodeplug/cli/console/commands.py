@@ -12,7 +12,6 @@ import tty
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nodeplug.cli.console.line_writer import LineWriter
 from nodeplug.cli.console.views import JsonLines, LiveView, TextLines, View
 from nodeplug.kubelet import Claim, Kubelet, Pod, Request
 from nodeplug.model.errors import ConfigError, NodeplugError
@@ -113,12 +112,11 @@ def _parse_demand(words: list[str]) -> tuple[dict[str, int], list[Request]]:
 async def run_console(kubelet: Kubelet, *, as_json: bool) -> None:
     """Commands run one after another. The end of input does not end the kubelet."""
     live = not as_json and os.isatty(_STDOUT) and _owns_terminal(_STDOUT)
-    writer = LineWriter()
-    view: View = JsonLines(writer) if as_json else LiveView() if live else TextLines(writer)
+    view: View = JsonLines(_STDOUT) if as_json else LiveView() if live else TextLines(_STDOUT)
     kubelet.subscribe(view.event)
     lines: asyncio.Queue[str] = asyncio.Queue()
     keys = _Keys(lines.put_nowait, view.typing)
-    async with writer, kubelet, view.showing(kubelet):
+    async with view, kubelet, view.showing(kubelet):
         with _reading(keys.feed, by_key=live):
             commands = Commands(kubelet, view)
             while (line := await _next_line(kubelet, lines)).strip() != "quit":

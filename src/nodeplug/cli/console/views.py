@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import math
+import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from datetime import UTC, datetime
@@ -10,8 +12,8 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from nodeplug.cli.console.line_writer import LineWriter
 from nodeplug.cli.output import Block, Terminal, columns, grid, line, lines, pod_json, pod_rows
+from nodeplug.host.backlog import Outlet
 from nodeplug.kube.objects import Object, slice_spec
 from nodeplug.kubelet import Event, Kubelet, Pod
 from nodeplug.model.errors import NodeplugError
@@ -21,10 +23,18 @@ _REPAINT_SECONDS = 0.05
 _MOST_NAMES = 6
 _MOST_ROWS = 8
 _KIND_COLUMNS = 13
+_UNREAD_BYTES = 16 * 1024 * 1024
+_LOOK_SECONDS = 0.01
 
 
 class View:
     """Each kind of view says how it shows a note and an event."""
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, kind: object, *exception: object) -> None:
+        pass
 
     def note(self, text: str) -> None:
         raise NotImplementedError
@@ -49,15 +59,32 @@ class View:
 
 
 class TextLines(View):
-    def __init__(self, writer: LineWriter) -> None:
-        self._writer = writer
+    """While too much is unread, events are left out. The answer to a command never is."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._outlet = Outlet("stdout", descriptor, math.inf)
         self._left_out = 0
 
     def note(self, text: str) -> None:
-        self._writer.write(text)
+        self._write(text)
+
+    def _write(self, line: str) -> None:
+        """Raises what an earlier line met, such as a closed pipe."""
+        if self._outlet.error:
+            raise self._outlet.error
+        if sys.__stdout__:  # if it was closed at the start, its descriptor is now another file's
+            self._outlet.write(f"{line}\n".encode(errors="backslashreplace"))
+
+    async def __aexit__(self, kind: object, *exception: object) -> None:
+        """Wait until all is written; after a signal or an error, only briefly."""
+        if kind:
+            self._outlet.drain()
+        self._outlet.backlog.close()
+        while not kind and self._outlet.backlog.thread.is_alive():
+            await asyncio.sleep(_LOOK_SECONDS)
 
     def event(self, event: Event) -> None:
-        if self._writer.full:
+        if self._outlet.backlog.size > _UNREAD_BYTES and not self._outlet.error:
             self._left_out += 1
             return
         if self._left_out:
@@ -100,7 +127,7 @@ class JsonLines(TextLines):
     def _print(self, kind: str, **fields: object) -> None:
         given = {name: value for name, value in fields.items() if value not in (None, "")}
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        self._writer.write(json.dumps({"time": time, "kind": kind, **given}))
+        self._write(json.dumps({"time": time, "kind": kind, **given}))
 
 
 class LiveView(View):

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from nodeplug.host.backlog import Backlog
+from nodeplug.host.backlog import Backlog, never_blocks
 from nodeplug.model.errors import ConfigError
 
 LEVELS = {
@@ -55,10 +55,6 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line, default=str, separators=(",", ":"))
 
 
-class PromptHandler(logging.StreamHandler):  # type: ignore[type-arg]
-    """For a stream that never blocks. It is called directly, which keeps lines in their order."""
-
-
 @contextlib.asynccontextmanager
 async def handlers_on_a_thread() -> AsyncIterator[None]:
     """While this lasts, our records reach the program's handlers, which may block, on a thread.
@@ -98,11 +94,14 @@ def _backlog(pid: int) -> Backlog:
 
 
 def _is_prompt(logger: logging.Logger | None) -> bool:
+    """Handlers that all write to an outlet are called at once, so lines keep their order."""
     handlers: list[logging.Handler] = []
     while logger:
         handlers += logger.handlers
         logger = logger.parent if logger.propagate else None
-    return bool(handlers) and all(isinstance(handler, PromptHandler) for handler in handlers)
+    return bool(handlers) and all(
+        type(each) is logging.StreamHandler and never_blocks(each.stream) for each in handlers
+    )
 
 
 def _modules(package: str, directory: Path) -> Iterator[str]:
