@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import nodeplug
-from nodeplug.cli.common.constructor import construct
+from nodeplug.cli.constructor import construct
 from nodeplug.cli.main import main
 
 

@@ -9,8 +9,7 @@ import subprocess
 import pytest
 
 import nodeplug
-from nodeplug.cli.console.commands import Commands
-from nodeplug.cli.console.views import JsonLines
+from nodeplug.cli.console import Commands, JsonLines
 from nodeplug.kubelet import Event
 from nodeplug.wire.errors import RpcError
 from tests.cli.support import NODEPLUG

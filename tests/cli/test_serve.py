@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 import nodeplug
-from nodeplug.cli.common.target import load_driver
 from nodeplug.cli.main import main
+from nodeplug.cli.target import load_driver
 from nodeplug.kubelet import Kubelet
 
 DRIVER = """

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from pyroute2 import IPRoute
 
-from nodeplug.cli.common.target import load_driver
+from nodeplug.cli.target import load_driver
 from nodeplug.kubelet import PodError
 from tools.waiting import wait_for
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import nodeplug
-from nodeplug.cli.common.target import load_driver
+from nodeplug.cli.target import load_driver
 from nodeplug.kubelet import PodError
 from tools.waiting import wait_for
 

@@ -15,7 +15,7 @@ from nodeplug.check.errors import UsageError
 from nodeplug.check.filesystem import Hardware
 from nodeplug.check.options import DEFAULT_TIMEOUT, ISOLATION_MODES, CheckOptions
 from nodeplug.check.report import Begun, Progress, Report, Result, Written, passes
-from nodeplug.cli.common.version_option import gates_option
+from nodeplug.cli.options import gates_option
 from nodeplug.cli.output import Terminal, columns, lines, print_json
 from nodeplug.kube import releases
 from nodeplug.model.errors import ConfigError

@@ -11,7 +11,7 @@ import click
 import msgspec
 from click.core import ParameterSource
 
-from nodeplug.cli.common.cluster import cluster_options
+from nodeplug.cli.options import cluster_options
 from nodeplug.cli.output import Terminal, grid, print_json
 from nodeplug.doctor import storage
 from nodeplug.doctor.diagnose import diagnose

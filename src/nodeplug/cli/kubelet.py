@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from nodeplug.cli.common.signals import run_until_signal
-from nodeplug.cli.common.version_option import gates_option, kubernetes_option
+from nodeplug.cli.options import gates_option, kubernetes_option
+from nodeplug.cli.signals import run_until_signal
 from nodeplug.host import layout
 from nodeplug.model.errors import ConfigError
 
@@ -56,7 +56,7 @@ def command(as_json: bool, **options: Any) -> None:
       nodeplug kubelet --kubelet-root /tmp/node
       echo 'pod example.ai/foo=2' | nodeplug kubelet --kubelet-root /tmp/node --json
     """
-    from nodeplug.cli.console.commands import run_console
+    from nodeplug.cli.console import run_console
     from nodeplug.kubelet import Kubelet
 
     if options["root"]:

@@ -12,11 +12,16 @@ import click
 
 from nodeplug.agent import Agent
 from nodeplug.agent.discovery.explain import Explanation
-from nodeplug.cli.common.node_flags import DIRECTORY, kubelet_root_option, plugin_directory_option
-from nodeplug.cli.common.serve_flags import ignoring_serves_flags, node_name_option
-from nodeplug.cli.common.signals import run_until_signal
-from nodeplug.cli.common.target import Target, load_target, target_options
+from nodeplug.cli.options import (
+    DIRECTORY,
+    kubelet_root_option,
+    node_name_option,
+    plugin_directory_option,
+)
 from nodeplug.cli.output import Json, Terminal, given_json, grid, line, lines, print_json, warn
+from nodeplug.cli.serve import ignoring_serves_flags
+from nodeplug.cli.signals import run_until_signal
+from nodeplug.cli.target import Target, load_target, target_options
 from nodeplug.host import layout
 from nodeplug.model.devices import Device, DeviceNode, Mount, Version
 from nodeplug.model.text import count, first_few

@@ -1,5 +1,6 @@
 """`nodeplug serve`."""
 
+import copy
 import logging
 import os
 import sys
@@ -9,8 +10,8 @@ from typing import Any
 import click
 
 from nodeplug import __version__
-from nodeplug.cli.common.signals import run_until_signal, while_loading
-from nodeplug.cli.common.target import load_target, metadata_option, target_options
+from nodeplug.cli.signals import run_until_signal, while_loading
+from nodeplug.cli.target import load_target, metadata_option, target_options
 from nodeplug.host import layout
 from nodeplug.host.backlog import never_wait_for_readers
 from nodeplug.plugin.observe.logs import LEVELS, JsonFormatter, level_number
@@ -133,3 +134,14 @@ def _exit_soon(status: int) -> None:
     timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
     timer.daemon = True
     timer.start()
+
+
+def ignoring_serves_flags(other: click.Command) -> click.Command:
+    """Accept and ignore each flag that it lacks, so it takes a DaemonSet's arguments."""
+    own = {name for parameter in other.params for name in parameter.opts}
+    for flag in command.params:
+        if isinstance(flag, click.Option) and flag.expose_value and own.isdisjoint(flag.opts):
+            ignored = copy.copy(flag)
+            ignored.hidden, ignored.expose_value = True, False
+            other.params.append(ignored)
+    return other

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from nodeplug.cli.common.cluster import cluster_options
+from nodeplug.cli.options import cluster_options
 from nodeplug.cli.output import Terminal, print_json, warn
 from nodeplug.doctor.facts import TOO_SLOW
 from nodeplug.doctor.report import some

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nodeplug.cli.common.node_flags import kubelet_root_option, plugin_directory_option
-from nodeplug.cli.common.serve_flags import ignoring_serves_flags, node_name_option
-from nodeplug.cli.common.signals import run_until_signal
-from nodeplug.cli.common.target import load_target, metadata_option, target_options
-from nodeplug.cli.common.version_option import gates_option, kubernetes_option
+from nodeplug.cli.options import (
+    gates_option,
+    kubelet_root_option,
+    kubernetes_option,
+    node_name_option,
+    plugin_directory_option,
+)
 from nodeplug.cli.output import (
     Json,
     Terminal,
@@ -26,6 +28,9 @@ from nodeplug.cli.output import (
     print_json,
     warn,
 )
+from nodeplug.cli.serve import ignoring_serves_flags
+from nodeplug.cli.signals import run_until_signal
+from nodeplug.cli.target import load_target, metadata_option, target_options
 from nodeplug.model.errors import ConfigError
 from nodeplug.model.text import first_few, printable_lines
 

@@ -127,7 +127,7 @@ def load_target(
 
 
 def load_driver(target: str, options: Sequence[str] = ()) -> Driver:
-    from nodeplug.cli.common.constructor import construct  # the agent has no use for it
+    from nodeplug.cli.constructor import construct  # the agent has no use for it
 
     source, colon, name = target.rpartition(":")
     if not colon or not name.isidentifier():
