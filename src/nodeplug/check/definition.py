@@ -1,15 +1,16 @@
-"""What a check is, and the decorators that make one."""
+"""What a check is, and the decorators that make one.
+
+Its description is written once, beside its body: the report and docs/checks.md both come from it.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NotRequired, TypedDict, TypeVar, Unpack
+from typing import Generic, Literal, NotRequired, TypedDict, TypeVar, Unpack
 
 from nodeplug.check.context import CheckContext
 from nodeplug.check.errors import Skip, Verdict
 from nodeplug.check.plugins import (
-    CheckedDriver,
     CheckedPlugin,
-    CheckedResource,
     checked_drivers,
     checked_plugins,
     checked_resources,
@@ -18,6 +19,7 @@ from nodeplug.check.plugins import (
 Api = Literal["device-plugin", "dra", "both"]
 Body = Callable[[CheckContext], Awaitable[str]]
 P = TypeVar("P", bound=CheckedPlugin)
+_APIS: dict[str, Api] = {"device-plugin": "device-plugin", "dra": "dra"}
 
 
 @dataclass(frozen=True)
@@ -48,34 +50,31 @@ class Description(TypedDict):
 
 
 def check(
-    id: str, title: str, api: Api = "both", **description: Unpack[Description]
+    id: str, title: str, api: Api | None = None, **description: Unpack[Description]
 ) -> Callable[[Body], Check]:
-    """A check of the whole program."""
-    return lambda body: Check(id, title, api, body, **description)
+    """A check of the whole program. In the group of an API, it applies only to that API."""
+    return lambda body: Check(
+        id, title, api or _APIS.get(id.split(".")[0], "both"), body, **description
+    )
 
 
-def resource_check(
-    id: str, title: str, **description: Unpack[Description]
-) -> Callable[[Callable[[CheckedResource], Awaitable[str]]], Check]:
-    """A check that runs for each resource of a device plugin."""
-    define = check(id, title, "device-plugin", **description)
-    return lambda body: define(lambda context: _each(checked_resources(context), body))
+@dataclass(frozen=True)
+class _CheckOfEach(Generic[P]):
+    """Like `check`, for a body that runs for each of the program's resources or drivers."""
+
+    api: Api
+    plugins: Callable[[CheckContext], Sequence[P]]
+
+    def __call__(
+        self, id: str, title: str, **description: Unpack[Description]
+    ) -> Callable[[Callable[[P], Awaitable[str]]], Check]:
+        define = check(id, title, self.api, **description)
+        return lambda body: define(lambda context: _each(self.plugins(context), body))
 
 
-def driver_check(
-    id: str, title: str, **description: Unpack[Description]
-) -> Callable[[Callable[[CheckedDriver], Awaitable[str]]], Check]:
-    """A check that runs for each DRA driver."""
-    define = check(id, title, "dra", **description)
-    return lambda body: define(lambda context: _each(checked_drivers(context), body))
-
-
-def plugin_check(
-    id: str, title: str, **description: Unpack[Description]
-) -> Callable[[Callable[[CheckedPlugin], Awaitable[str]]], Check]:
-    """A check that runs for each resource and each driver."""
-    define = check(id, title, "both", **description)
-    return lambda body: define(lambda context: _each(checked_plugins(context), body))
+resource_check = _CheckOfEach("device-plugin", checked_resources)
+driver_check = _CheckOfEach("dra", checked_drivers)
+plugin_check = _CheckOfEach("both", checked_plugins)
 
 
 def twin_checks(

@@ -45,7 +45,6 @@ def _too_large(context: CheckContext) -> list[str]:
 @check(
     "device-plugin.message-size",
     "The device list fits in a gRPC message",
-    "device-plugin",
     severity="fail",
     expected="Each ListAndWatch message is well under 4 MiB.",
     why="The kubelet ends the stream at a larger one, and the limit cannot be raised.",
@@ -64,7 +63,6 @@ async def message_size(context: CheckContext) -> str:
 @check(
     "device-plugin.health-strings",
     "Health is spelled as the kubelet spells it",
-    "device-plugin",
     severity="fail",
     expected="Every device is 'Healthy' or 'Unhealthy'.",
     why="The kubelet treats any other text as unhealthy, 'healthy' included, and logs nothing.",
@@ -81,7 +79,6 @@ async def health_strings(context: CheckContext) -> str:
 @check(
     "device-plugin.unique-ids",
     "No two devices share an ID",
-    "device-plugin",
     severity="fail",
     expected="Within a resource, each ID appears once.",
     why="The kubelet merges them silently, so the node has fewer devices than were listed.",
@@ -100,7 +97,6 @@ async def unique_ids(context: CheckContext) -> str:
 @check(
     "device-plugin.id-length",
     "Device IDs have 1 to 63 characters",
-    "device-plugin",
     severity="warn",
     expected="No ID is empty or longer than 63 characters.",
     why="That is the API's documented limit. The kubelet does not enforce it today.",
@@ -117,7 +113,6 @@ async def id_length(context: CheckContext) -> str:
 @check(
     "device-plugin.numa-nodes",
     "NUMA nodes are not negative",
-    "device-plugin",
     severity="warn",
     expected="A device names real NUMA nodes, or has no topology.",
     why="sysfs says -1 for a device without a NUMA node. Passed on, it matches no node, and a "
@@ -137,7 +132,6 @@ async def numa_nodes(context: CheckContext) -> str:
 @check(
     "device-plugin.stream-stays-open",
     "ListAndWatch stays open",
-    "device-plugin",
     severity="fail",
     expected="The stream stays open after the first list, and the plugin registers only once.",
     why="When the stream ends, even cleanly, the kubelet marks every device unhealthy and never "
@@ -159,7 +153,6 @@ async def stream_stays_open(context: CheckContext) -> str:
 @check(
     "device-plugin.quiet-list",
     "An unchanged list is not sent again and again",
-    "device-plugin",
     severity="warn",
     expected="A new message only when a device or its health changes. The list is watched for "
     "three eighths of the timeout.",

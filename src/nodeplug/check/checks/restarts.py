@@ -264,7 +264,6 @@ async def removes_sockets(context: CheckContext) -> str:
 @check(
     "dra.slices-kept",
     "Slices are left in place when the driver stops",
-    "dra",
     severity="warn",
     expected="No ResourceSlice is deleted on SIGTERM.",
     why="During an update they are the next instance's slices too. The kubelet removes them itself "

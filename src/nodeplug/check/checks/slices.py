@@ -18,7 +18,6 @@ _INVALID = (400, 422)
 @check(
     "dra.slices-valid",
     "The API server accepts every slice",
-    "dra",
     severity="fail",
     expected="No write of a ResourceSlice is rejected as invalid.",
     why="The devices in a rejected slice do not exist for the scheduler.",
@@ -36,7 +35,6 @@ async def slices_valid(context: CheckContext) -> str:
 @check(
     "dra.pools-complete",
     "Every pool is complete",
-    "dra",
     severity="fail",
     expected="A pool's newest generation has as many slices as resourceSliceCount says.",
     why="The scheduler takes an incomplete pool for one that is being updated. Claims for all of "
@@ -61,7 +59,6 @@ async def pools_complete(context: CheckContext) -> str:
 @check(
     "dra.unique-devices",
     "No device appears twice in a pool",
-    "dra",
     severity="fail",
     expected="Device names are unique across all slices of a pool.",
     why="The API server checks only within a slice. The scheduler takes two devices of one name "
@@ -83,7 +80,6 @@ async def unique_devices(context: CheckContext) -> str:
 @check(
     "dra.slices-owned",
     "The node owns its slices",
-    "dra",
     severity="warn",
     expected="Each slice with a nodeName has an owner reference to that Node.",
     why="Without one, the slices stay in the cluster for ever when the node is deleted.",

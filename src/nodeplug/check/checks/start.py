@@ -151,7 +151,6 @@ def _request_problem(attempt: Attempt) -> str | None:
 @check(
     "device-plugin.resource-name",
     "Resource names are valid",
-    "device-plugin",
     severity="fail",
     expected="Names such as example.com/foo, outside kubernetes.io.",
     why="The kubelet refuses any other name, so the resource never appears on the node.",
@@ -170,7 +169,6 @@ async def resource_name(context: CheckContext) -> str:
 @check(
     "device-plugin.register-request",
     "Register names the API version and a socket file",
-    "device-plugin",
     severity="fail",
     expected="The version v1beta1, and an endpoint that is a file name.",
     why="The kubelet refuses other versions. It joins the endpoint to its own directory, so an "
@@ -188,7 +186,6 @@ async def register_request(context: CheckContext) -> str:
 @check(
     "device-plugin.serves-first",
     "The plugin serves before it registers",
-    "device-plugin",
     severity="fail",
     expected="The plugin's socket answers while its Register call is in flight.",
     why="From Kubernetes 1.25 the kubelet calls the plugin before it answers Register. A plugin "
@@ -217,7 +214,6 @@ async def serves_first(context: CheckContext) -> str:
 @check(
     "device-plugin.options",
     "GetDevicePluginOptions answers, and agrees with Register",
-    "device-plugin",
     severity="fail",
     expected="GetDevicePluginOptions succeeds, with the options that Register carried.",
     why="From Kubernetes 1.25 registration fails without it. Older kubelets read only the options "
@@ -242,7 +238,6 @@ async def options(context: CheckContext) -> str:
 @check(
     "dra.plugin-info",
     "GetInfo describes a DRA driver that the kubelet can use",
-    "dra",
     severity="fail",
     expected="The type DRAPlugin, a DNS name of at most 63 characters, and a service that this "
     "Kubernetes version calls.",
@@ -271,7 +266,6 @@ async def plugin_info(context: CheckContext) -> str:
 @check(
     "dra.endpoint",
     "The endpoint is a socket that the kubelet can reach",
-    "dra",
     severity="fail",
     expected="GetInfo names the plain path of a listening socket under the kubelet's root, or "
     "nothing if the registration socket serves DRA too.",

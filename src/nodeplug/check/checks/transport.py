@@ -203,7 +203,6 @@ async def _first_health(driver: CheckedDriver, service: str, seconds: float) -> 
 @check(
     "dra.health",
     "Health reports name published devices",
-    "dra",
     severity="warn",
     expected="An advertised health stream reports at once, and its healthy devices are in the "
     "driver's slices.",
