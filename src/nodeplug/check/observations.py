@@ -1,4 +1,8 @@
-"""What one kubelet and its API server have seen of the program."""
+"""What one kubelet and its API server have seen of the program.
+
+The kubelet's events are numbered. A check takes the `mark` before it disturbs the program, and
+counts only later events, so that an old registration never passes for a recovery.
+"""
 
 import time
 from dataclasses import dataclass

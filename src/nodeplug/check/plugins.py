@@ -1,4 +1,8 @@
-"""One registered resource or driver, called as the kubelet calls it but without its guard rails."""
+"""One registered resource or driver, called as the kubelet calls it but without its guard rails.
+
+The checks dial the program's socket themselves. So they can send what the kubelet sends only
+rarely, such as a repeated or a concurrent call, and see each answer as it was given.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,8 @@
-"""Runs the selected checks, one after another."""
+"""Runs the selected checks, one after another, and turns their verdicts into results.
+
+Nothing else runs if the program does not start. A check is skipped if one that it `needs` has
+failed, so that a report names a fault once and not in each of its effects.
+"""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Gather facts, side by side and within a deadline. Nothing here writes."""
+"""Gather facts, side by side and within a deadline. Nothing here writes.
+
+The running kubelet is found first, since it says where the files are and what the node is called.
+If this machine turns out not to be the node that was asked about, what was read here is dropped.
+"""
 
 import asyncio
 import os

@@ -1,4 +1,7 @@
-"""The rules, and the order in which their findings are shown."""
+"""The rules, and the order in which their findings are shown.
+
+A rule reads only facts, so saved facts give the same findings as the node that they came from.
+"""
 
 from collections.abc import Iterable
 
