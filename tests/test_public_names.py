@@ -58,7 +58,7 @@ def test_a_plain_driver_loads_nothing_of_network_drivers():
         "import nodeplug.plugin.device.plugin; nodeplug.serve; print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    parts = ("network", "nri", "ttrpc", "framing")
+    parts = ("network", "nri", "ttrpc")
     assert [m for m in loaded if m.startswith("nodeplug") and any(p in m for p in parts)] == []
 
 

@@ -12,8 +12,7 @@ import yaml
 
 from nodeplug.kube import client as client_module
 from nodeplug.kube import credentials
-from nodeplug.kube.client import ApiClient
-from nodeplug.kube.discovery import resource_version
+from nodeplug.kube.client import ApiClient, resource_version
 from nodeplug.kube.errors import ApiError, DraUnavailable
 from nodeplug.kubelet.apiserver import EmbeddedApiServer
 from nodeplug.model.errors import ConfigError

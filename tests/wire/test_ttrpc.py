@@ -7,13 +7,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeplug.wire import framing, nri
+from nodeplug.wire import nri
 from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.framing import FramingError, Packet, PacketReader
 from nodeplug.wire.messages import nri_pb2 as pb
 from nodeplug.wire.messages import ttrpc_pb2 as ttrpc
 from nodeplug.wire.methods import MAX_MESSAGE_BYTES
-from nodeplug.wire.ttrpc import MAX_OPEN_CALLS, Disconnected, TtrpcPeer
+from nodeplug.wire.ttrpc import (
+    MAX_OPEN_CALLS,
+    REQUEST,
+    RESPONSE,
+    Disconnected,
+    FramingError,
+    Packet,
+    PacketReader,
+    TtrpcPeer,
+    encode,
+)
 
 packets = st.builds(
     Packet,
@@ -54,7 +63,7 @@ def test_packets_survive_any_framing_and_any_reads(sent, data):
 
 @given(packets)
 def test_sent_frames_fit_the_buffer_of_gos_reader(packet):
-    data = wire = framing.encode(packet)
+    data = wire = encode(packet)
     while data:
         channel, length = struct.unpack_from(">II", data)
         assert channel == packet.channel and 0 < length <= 4096
@@ -85,7 +94,7 @@ def test_an_excessive_length_is_refused_at_its_header(header):
 
 def test_the_largest_message_passes():
     packet = Packet(1, 1, 1, bytes(MAX_MESSAGE_BYTES))
-    assert list(PacketReader([1]).feed(framing.encode(packet))) == [packet]
+    assert list(PacketReader([1]).feed(encode(packet))) == [packet]
 
 
 @contextlib.asynccontextmanager
@@ -109,7 +118,7 @@ async def peer_and_raw_end(handlers):
 
 def request(stream, method, payload=b""):
     envelope = ttrpc.Request(service=nri.CONFIGURE.service, method=method, payload=payload)
-    return framing.encode(Packet(1, stream, framing.REQUEST, envelope.SerializeToString()))
+    return encode(Packet(1, stream, REQUEST, envelope.SerializeToString()))
 
 
 async def test_each_bad_request_gets_its_own_error_and_serving_goes_on(caplog):
@@ -124,12 +133,12 @@ async def test_each_bad_request_gets_its_own_error_and_serving_goes_on(caplog):
         return pb.ConfigureRequest(runtime_name=name).SerializeToString()
 
     cases = [
-        (framing.encode(Packet(1, 1, framing.REQUEST, b"\xff")), 3),
+        (encode(Packet(1, 1, REQUEST, b"\xff")), 3),
         (request(3, "Configure", b"\x12\x01\xff"), 3),
         (request(5, "CreateContainer"), 12),
         (request(7, "Configure", named("crash")), 13),
         (request(9, "Configure", named("refuse")), 2),
-        (framing.encode(Packet(2, 1, framing.RESPONSE, b"")) + request(11, "Configure"), 0),
+        (encode(Packet(2, 1, RESPONSE, b"")) + request(11, "Configure"), 0),
     ]
     async with peer_and_raw_end({nri.CONFIGURE: configure}) as (_, _, writer, receive):
         for number, (data, code) in enumerate(cases):
@@ -172,9 +181,9 @@ async def test_a_flood_of_calls_waits_its_turn():
 async def test_a_call_fails_clearly(answer, error, text):
     async with peer_and_raw_end({}) as (peer, running, writer, receive):
         call = asyncio.create_task(peer.call(nri.REGISTER_PLUGIN, pb.RegisterPluginRequest()))
-        assert (await receive())[:3] == (2, 1, framing.REQUEST)
-        packet = Packet(2, 1, framing.RESPONSE, answer)
-        writer.write(framing.encode(packet) if answer else b"\xff" * 8)
+        assert (await receive())[:3] == (2, 1, REQUEST)
+        packet = Packet(2, 1, RESPONSE, answer)
+        writer.write(encode(packet) if answer else b"\xff" * 8)
         with pytest.raises(error, match=text):
             await call
         if answer is None:

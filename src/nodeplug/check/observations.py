@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nodeplug.check.errors import some
-from nodeplug.kube.objects import Object, list_at, metadata, slice_spec
-from nodeplug.kube.taints import barring
+from nodeplug.kube.objects import Object, barring, list_at, metadata, slice_spec
 from nodeplug.kubelet import Event, Kubelet
 from nodeplug.kubelet.apiserver import Change, EmbeddedApiServer
 from nodeplug.wire import methods, sockets

@@ -25,6 +25,7 @@ from nodeplug.kube.objects import (
     Object,
     allocation_results,
     at,
+    barring,
     current_pools,
     list_at,
     membership,
@@ -32,7 +33,6 @@ from nodeplug.kube.objects import (
 )
 from nodeplug.kube.quantity import capped_quantity
 from nodeplug.kube.selectors import CelSelector, SelectorError, compile_with
-from nodeplug.kube.taints import barring
 
 _MOST_NAMES = 20
 _MOST_CLAUSES = 8

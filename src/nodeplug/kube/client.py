@@ -14,11 +14,11 @@ from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
 import httpcore2 as httpcore
 import msgspec
 
-from nodeplug.kube import opaque
+from nodeplug.kube import opaque, releases
 from nodeplug.kube.connection import Connection, CredentialError
-from nodeplug.kube.conversion import GROUP, from_v1, to_v1
+from nodeplug.kube.conversion import GROUP, VERSIONS, from_v1, to_v1
 from nodeplug.kube.credentials import load_connection
-from nodeplug.kube.errors import ApiError
+from nodeplug.kube.errors import ApiError, DraUnavailable
 from nodeplug.kube.objects import Object, at
 from nodeplug.model.errors import ConfigError
 
@@ -447,3 +447,35 @@ def _proxy_for(server: SplitResult) -> httpcore.Proxy | None:
     proxy = urlsplit(address if "://" in address else f"http://{address}")
     login = (unquote(proxy.username), unquote(proxy.password or "")) if proxy.username else None
     return httpcore.Proxy(f"{proxy.scheme}://{proxy.netloc.rpartition('@')[2]}", auth=login)
+
+
+async def resource_version(client: ApiClient) -> str:
+    """The best version of resource.k8s.io that the API server offers."""
+    try:
+        group = await client.json(f"/apis/{GROUP}")
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        group = {}
+    offered = {entry.get("version") for entry in group.get("versions") or ()}
+    for version in VERSIONS:
+        if version in offered:
+            return version
+    raise _why_no_dra(str((await client.json("/version")).get("gitVersion", "")))
+
+
+def _why_no_dra(release: str) -> DraUnavailable:
+    minor = releases.minor_of(release) or releases.DEFAULT_MINOR
+    if minor not in releases.HAS_DRA:
+        return DraUnavailable(
+            f"DRA needs Kubernetes 1.32 or newer, and the API server is {release}",
+            "upgrade the cluster, or serve with --api device-plugin",
+        )
+    version = releases.dra_api_version(minor)
+    fix = f"start kube-apiserver with --runtime-config={GROUP}/{version}=true"
+    if minor not in releases.DRA_LOCKED_ON:
+        fix += (
+            " and --feature-gates=DynamicResourceAllocation=true, and set the same gate on the "
+            "scheduler, the controller manager and the kubelet"
+        )
+    return DraUnavailable(f"the API server ({release}) does not serve {GROUP}/{version}", fix)

@@ -3,7 +3,7 @@
 The TypedDicts name the fields that we read. The dictionaries hold all the others too.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, NotRequired, TypedDict, TypeVar, cast
 
@@ -117,3 +117,22 @@ def current_pools(
             pool.slices.append(each)
             pool.declared.add(count)
     return list(pools.values())
+
+
+# Which of a device's taints keep a request from it
+
+
+def is_tolerated(taint: Object, tolerations: Iterable[Object]) -> bool:
+    return any(
+        all(each.get(field) in (None, "", taint[field]) for field in ("key", "effect"))
+        and (each.get("operator") == "Exists" or each.get("value", "") == taint.get("value", ""))
+        for each in tolerations
+    )
+
+
+def barring(taints: Iterable[Object], tolerations: Sequence[Object] = ()) -> list[Object]:
+    return [
+        taint
+        for taint in taints
+        if taint["effect"] in ("NoSchedule", "NoExecute") and not is_tolerated(taint, tolerations)
+    ]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 from urllib.parse import quote
 
 from nodeplug.model.errors import ConfigError
@@ -139,3 +140,15 @@ class Release:
     def dra_authority(self, socket: Path) -> str:
         """The `:authority` header on a DRA driver's service socket."""
         return "localhost" if self.has(SPEAKS_DRA_V1) else self.registration_authority(socket)
+
+
+def cdi_by_default(version: str) -> Literal["on", "off", "absent"] | None:
+    """What a container runtime does, by the version that a Node shows: `containerd://2.1.4`.
+
+    None where the version does not tell. cri-dockerd has long dropped CDI devices.
+    """
+    name, _, rest = version.partition("://")
+    number = parse_version(rest)
+    if name == "containerd" and number:
+        return "on" if number >= (2, 0, 0) else "off" if number >= (1, 7, 2) else "absent"
+    return "on" if name == "cri-o" else None

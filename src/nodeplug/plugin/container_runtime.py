@@ -11,7 +11,7 @@ from nodeplug.host import layout
 from nodeplug.host.backoff import Backoff
 from nodeplug.host.clock import Clock
 from nodeplug.host.files import under
-from nodeplug.kube.runtimes import cdi_by_default
+from nodeplug.kube.releases import cdi_by_default
 from nodeplug.model.devices import Api
 from nodeplug.model.errors import PrepareError, Reason
 from nodeplug.plugin.hooks.driver import Driver, defines, is_network_driver

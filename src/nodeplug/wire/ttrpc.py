@@ -1,19 +1,100 @@
-"""One end of a connection on which each side both serves and makes ttrpc calls."""
+"""ttrpc inside NRI's multiplexer, on a connection whose two ends both serve and make calls.
+
+The socket carries frames, each a piece of one channel's stream. A channel's stream is a series of
+ttrpc messages, which may span frames. Integers are big-endian. `encode` and `PacketReader` do that
+with no I/O, and `TtrpcPeer` is one end of the connection.
+"""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NoReturn, TypeAlias
+import struct
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from google.protobuf.message import DecodeError, Message
 
 from nodeplug.model.text import encodable
-from nodeplug.wire import framing
 from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.framing import FramingError, Packet
 from nodeplug.wire.messages import ttrpc_pb2 as ttrpc
-from nodeplug.wire.methods import Request, Response, Unary
+from nodeplug.wire.methods import MAX_MESSAGE_BYTES, Request, Response, Unary
+
+REQUEST, RESPONSE = 1, 2
+
+_FRAME = struct.Struct(">II")  # channel, length
+_MESSAGE = struct.Struct(">IIBB")  # length, stream, kind, flags
+_MAX_FRAME_BYTES = _MESSAGE.size + MAX_MESSAGE_BYTES
+_SENT_FRAME_BYTES = 4096  # Go's reader fails on a frame that is larger than its buffer
+
+
+class FramingError(Exception):
+    """The bytes break the protocol or its limits, so the connection is beyond use."""
+
+
+class Packet(NamedTuple):
+    channel: int
+    stream: int
+    kind: int
+    body: bytes
+
+
+def encode(packet: Packet) -> bytes:
+    _check_length("message", len(packet.body), MAX_MESSAGE_BYTES)
+    data = _MESSAGE.pack(len(packet.body), packet.stream, packet.kind, 0) + packet.body
+    pieces = (data[at : at + _SENT_FRAME_BYTES] for at in range(0, len(data), _SENT_FRAME_BYTES))
+    return b"".join(_FRAME.pack(packet.channel, len(piece)) + piece for piece in pieces)
+
+
+class PacketReader:
+    """It keeps at most one unfinished message for each channel, and skips other channels."""
+
+    def __init__(self, channels: Collection[int]) -> None:
+        self._streams = {channel: bytearray() for channel in channels}
+        self._header = b""
+        self._channel = 0
+        self._left = 0  # of the current frame
+
+    @property
+    def buffered(self) -> int:
+        return len(self._header) + sum(map(len, self._streams.values()))
+
+    def feed(self, data: bytes) -> Iterator[Packet]:
+        """The packets that `data` completes. A bad length raises FramingError at its header."""
+        rest = memoryview(data)
+        while rest:
+            wanted = self._left or _FRAME.size - len(self._header)
+            piece, rest = rest[:wanted], rest[wanted:]
+            if not self._left:
+                self._read_header(piece)
+                continue
+            self._left -= len(piece)
+            if self._channel in self._streams:
+                self._streams[self._channel] += piece
+                yield from self._finished(self._channel)
+
+    def _read_header(self, piece: memoryview) -> None:
+        self._header += piece
+        if len(self._header) == _FRAME.size:
+            self._channel, self._left = _FRAME.unpack(self._header)
+            self._header = b""
+            _check_length("frame", self._left, _MAX_FRAME_BYTES)
+
+    def _finished(self, channel: int) -> Iterator[Packet]:
+        buffer = self._streams[channel]
+        while len(buffer) >= _MESSAGE.size:
+            length, stream, kind, _ = _MESSAGE.unpack_from(buffer)
+            _check_length("message", length, MAX_MESSAGE_BYTES)
+            if len(buffer) < (end := _MESSAGE.size + length):
+                return
+            body = bytes(buffer[_MESSAGE.size : end])
+            del buffer[:end]
+            yield Packet(channel, stream, kind, body)
+
+
+def _check_length(what: str, length: int, limit: int) -> None:
+    if length > limit:
+        raise FramingError(f"a {what} has {length} bytes, and the limit is {limit}")
+
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +137,7 @@ class TtrpcPeer:
 
     async def run(self) -> NoReturn:
         """Read until the connection ends, and then raise Disconnected."""
-        packets = framing.PacketReader([self._serves, self._calls])
+        packets = PacketReader([self._serves, self._calls])
         try:
             while data := await self._reader.read(_READ_BYTES):
                 for packet in packets.feed(data):
@@ -87,7 +168,7 @@ class TtrpcPeer:
         )
         answer = self._awaited[stream] = asyncio.get_running_loop().create_future()
         try:
-            sent = self._send(self._calls, stream, framing.REQUEST, envelope)
+            sent = self._send(self._calls, stream, REQUEST, envelope)
             body = await answer if sent else None
         finally:
             del self._awaited[stream]
@@ -103,13 +184,13 @@ class TtrpcPeer:
             raise RpcError(Code.INTERNAL, f"the answer to {method.name} is malformed") from None
 
     async def _receive(self, packet: Packet) -> None:
-        if (packet.channel, packet.kind) == (self._serves, framing.REQUEST):
+        if (packet.channel, packet.kind) == (self._serves, REQUEST):
             if len(self._answering) >= MAX_OPEN_CALLS:
                 await asyncio.wait(self._answering, return_when=asyncio.FIRST_COMPLETED)
             task = asyncio.create_task(self._answer(packet))
             self._answering.add(task)
             task.add_done_callback(self._answering.discard)
-        elif (packet.channel, packet.kind) == (self._calls, framing.RESPONSE):
+        elif (packet.channel, packet.kind) == (self._calls, RESPONSE):
             answer = self._awaited.get(packet.stream)
             if answer and not answer.done():
                 answer.set_result(packet.body)
@@ -122,7 +203,7 @@ class TtrpcPeer:
         except Exception as error:
             log.exception("a ttrpc call failed unexpectedly")
             response = _failure(Code.INTERNAL, f"unexpected {type(error).__name__}; see the log")
-        self._send(self._serves, packet.stream, framing.RESPONSE, response)
+        self._send(self._serves, packet.stream, RESPONSE, response)
 
     async def _handle(self, packet: Packet) -> Message:
         try:
@@ -139,7 +220,7 @@ class TtrpcPeer:
         if self._writer.is_closing():
             return False
         packet = Packet(channel, stream, kind, message.SerializeToString())
-        self._writer.write(framing.encode(packet))
+        self._writer.write(encode(packet))
         return True
 
 

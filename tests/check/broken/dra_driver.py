@@ -2,8 +2,7 @@
 
 import asyncio
 
-from nodeplug.kube.client import ApiClient
-from nodeplug.kube.discovery import resource_version
+from nodeplug.kube.client import ApiClient, resource_version
 from nodeplug.wire import methods
 from nodeplug.wire.messages import health_pb2, registration_pb2
 from nodeplug.wire.server import stream, unary

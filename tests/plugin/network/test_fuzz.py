@@ -11,12 +11,20 @@ import socket
 
 import pytest
 
-from nodeplug.wire import framing, nri
+from nodeplug.wire import nri
 from nodeplug.wire.errors import Code
-from nodeplug.wire.framing import FramingError, Packet, PacketReader
 from nodeplug.wire.messages import nri_pb2 as pb
 from nodeplug.wire.messages import ttrpc_pb2 as ttrpc
-from nodeplug.wire.ttrpc import Disconnected, TtrpcPeer
+from nodeplug.wire.ttrpc import (
+    REQUEST,
+    RESPONSE,
+    Disconnected,
+    FramingError,
+    Packet,
+    PacketReader,
+    TtrpcPeer,
+    encode,
+)
 from tests.fuzzing import mutate_bytes
 from tests.plugin.network.conftest import NAME
 
@@ -58,7 +66,7 @@ def some_session(chance):
         Packet(chance.choice([1, 1, 2, 3]), stream, chance.choice([1, 1, 2]), some_call(chance))
         for stream in range(1, chance.randint(2, 50), 2)
     )
-    return mutated(chance, b"".join(map(framing.encode, packets)))
+    return mutated(chance, b"".join(map(encode, packets)))
 
 
 def read(data, size):
@@ -111,11 +119,11 @@ async def test_a_driver_answers_every_call_and_then_serves_a_real_runtime(node, 
         lambda *streams: connections.put_nowait(streams), node.nri.socket
     ):
         reader, writer = await connections.get()
-        writer.write(framing.encode(Packet(2, 1, framing.RESPONSE, b"")))  # to RegisterPlugin
+        writer.write(encode(Packet(2, 1, RESPONSE, b"")))  # to RegisterPlugin
         with contextlib.closing(writer):
             for stream in range(1, 2 * ROUNDS, 2):
                 body = some_call(chance, pod.uid, pod.network_namespace)
-                writer.write(framing.encode(Packet(1, stream, framing.REQUEST, body)))
+                writer.write(encode(Packet(1, stream, REQUEST, body)))
                 while data := await reader.read(65536):
                     if answers := list(packets.feed(data)):
                         break

@@ -25,12 +25,12 @@ from nodeplug.kube.objects import (
     Object,
     allocation_results,
     at,
+    barring,
     list_at,
     metadata,
     slice_spec,
 )
 from nodeplug.kube.quantity import capped_quantity
-from nodeplug.kube.taints import barring
 
 _BRIEF_SECONDS = 60  # a container that has run for longer has left its crash loop
 _MOST_SHOWN = 20

@@ -13,11 +13,18 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from nodeplug.kube.objects import AllocationResult, Object, SliceSpec, at, list_at
+from nodeplug.kube.objects import (
+    AllocationResult,
+    Object,
+    SliceSpec,
+    at,
+    barring,
+    is_tolerated,
+    list_at,
+)
 from nodeplug.kube.quantity import format_quantity, parse_quantity
 from nodeplug.kube.releases import DEFAULT_MINOR, REPEATS_SHARED_DEVICES
 from nodeplug.kube.selectors import SelectorError
-from nodeplug.kube.taints import barring, is_tolerated
 from nodeplug.kubelet.claims import (
     Claim,
     PublishedDevice,

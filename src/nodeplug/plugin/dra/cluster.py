@@ -2,9 +2,8 @@
 
 import asyncio
 
-from nodeplug.kube.client import ApiClient, Collection
+from nodeplug.kube.client import ApiClient, Collection, resource_version
 from nodeplug.kube.conversion import GROUP
-from nodeplug.kube.discovery import resource_version
 from nodeplug.kube.errors import ApiError
 from nodeplug.kube.objects import Object
 from nodeplug.kube.releases import server_minor
