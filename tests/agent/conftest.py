@@ -11,7 +11,7 @@ def no_searched_file(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def files_settle_at_once(monkeypatch):
-    monkeypatch.setattr("nodeplug.agent.config.reloading.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("nodeplug.agent.config.sources.SETTLE_SECONDS", 0)
 
 
 @pytest.fixture

@@ -209,7 +209,7 @@ def test_prepare_is_needed_from_the_first_configuration_that_matches_hardware(tr
 
 
 def test_half_of_a_file_that_is_written_in_place_is_never_used(tree, scratch, monkeypatch):
-    monkeypatch.setattr("nodeplug.agent.config.reloading.SETTLE_SECONDS", 0.05)
+    monkeypatch.setattr("nodeplug.agent.config.sources.SETTLE_SECONDS", 0.05)
     start = "devices:\n- name: x\n  groups:\n  - paths:\n    - path: /dev/"
     (path := scratch / "c.yaml").write_text(f"{start}fuse")
     agent = agent_for(tree.root, config=path)

@@ -11,8 +11,7 @@ import json
 import re
 from pathlib import Path
 
-from nodeplug.agent.config.selectors import FACTS
-from nodeplug.agent.config.settings import API, IDLE_KEYS, RESOURCES, File
+from nodeplug.agent.config.settings import API, FACTS, IDLE_KEYS, RESOURCES, File
 from tools.generate.manifests import CHART
 
 _IN_SET = r"(\\[^/]|[^\\\]/-])"

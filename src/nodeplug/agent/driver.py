@@ -17,9 +17,8 @@ from nodeplug import (
     TemporaryError,
     Timeouts,
 )
-from nodeplug.agent.config.reloading import LiveConfig
 from nodeplug.agent.config.settings import ResourceEntry
-from nodeplug.agent.config.sources import Config, Sources, find_file
+from nodeplug.agent.config.sources import Config, LiveConfig, Sources, find_file
 from nodeplug.agent.discovery.explain import Explanation, explain
 from nodeplug.agent.discovery.hardware import match_units
 from nodeplug.agent.discovery.hazards import hazard

@@ -10,10 +10,9 @@ from pathlib import Path
 import yaml
 
 from nodeplug import ConfigError
-from nodeplug.agent.config.problems import Mistakes, Place
 from nodeplug.agent.config.readers import read
 from nodeplug.agent.config.sources import DEFAULT_DOMAIN
-from nodeplug.agent.config.tree import Scalar
+from nodeplug.agent.config.tree import Mistakes, Place, Scalar
 from nodeplug.agent.config.value_readers import DOMAIN, SUBSYSTEMS
 from nodeplug.agent.discovery import vfio
 from nodeplug.agent.discovery.explain import describe, is_a_vendors

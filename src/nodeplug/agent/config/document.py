@@ -8,8 +8,7 @@ from typing import Any
 import yaml
 
 from nodeplug.agent.config import tree
-from nodeplug.agent.config.problems import Mistake, Place, quote
-from nodeplug.agent.config.tree import Items, Node, Pairs, Scalar, is_null
+from nodeplug.agent.config.tree import Items, Mistake, Node, Pairs, Place, Scalar, is_null, quote
 from nodeplug.host import yaml_loader
 from nodeplug.host.text import decode
 

@@ -6,8 +6,19 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
-from nodeplug.agent.config.problems import Mistake, Mistakes, Place, quote, suggest
-from nodeplug.agent.config.tree import Items, Node, Pairs, Scalar, is_empty, is_null
+from nodeplug.agent.config.tree import (
+    Items,
+    Mistake,
+    Mistakes,
+    Node,
+    Pairs,
+    Place,
+    Scalar,
+    is_empty,
+    is_null,
+    quote,
+    suggest,
+)
 
 Schema = dict[str, Any]
 

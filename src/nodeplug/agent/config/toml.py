@@ -9,8 +9,7 @@ import tomllib
 from typing import Any
 
 from nodeplug.agent.config import tree
-from nodeplug.agent.config.problems import Mistake, Place
-from nodeplug.agent.config.tree import Items, Node, Pairs, Scalar
+from nodeplug.agent.config.tree import Items, Mistake, Node, Pairs, Place, Scalar
 
 _TOKEN = re.compile(
     r'''(?P<string>"""(?:[^"\\]|\\[\s\S]|""?(?!"))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?'''

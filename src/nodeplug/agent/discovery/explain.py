@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from nodeplug.agent import globs
-from nodeplug.agent.config.selectors import Match, Selector
-from nodeplug.agent.config.settings import Group, PathEntry, ResourceEntry
+from nodeplug.agent.config.settings import Group, Match, PathEntry, ResourceEntry, Selector
 from nodeplug.agent.discovery.hardware import is_root_hub, mismatches, values_of
 from nodeplug.agent.discovery.paths import usable
 from nodeplug.agent.discovery.units import Host
