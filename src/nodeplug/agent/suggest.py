@@ -12,7 +12,7 @@ import yaml
 from nodeplug import ConfigError
 from nodeplug.agent.config.readers import read
 from nodeplug.agent.config.sources import DEFAULT_DOMAIN
-from nodeplug.agent.config.tree import Mistakes, Place, Scalar
+from nodeplug.agent.config.tree import ConfigProblems, Location, Scalar
 from nodeplug.agent.config.value_readers import DOMAIN, SUBSYSTEMS
 from nodeplug.agent.discovery import vfio
 from nodeplug.agent.discovery.explain import describe, is_a_vendors
@@ -46,8 +46,10 @@ class _Suggestion:
 
 def suggest(root: Path, domain: str | None, api: Api | None, *, as_json: bool = False) -> str:
     """The text of a configuration with a resource for each model of hardware that is there."""
-    problems = Mistakes()
-    read(DOMAIN, Scalar(Place("--domain"), domain := domain or DEFAULT_DOMAIN), "domain", problems)
+    problems = ConfigProblems()
+    read(
+        DOMAIN, Scalar(Location("--domain"), domain := domain or DEFAULT_DOMAIN), "domain", problems
+    )
     problems.check()
     if not (suggestions := _suggestions(Host(root), domain, api)):
         raise ConfigError(

@@ -8,7 +8,16 @@ from typing import Any
 import yaml
 
 from nodeplug.agent.config import tree
-from nodeplug.agent.config.tree import Items, Mistake, Node, Pairs, Place, Scalar, is_null, quote
+from nodeplug.agent.config.tree import (
+    ConfigProblem,
+    Items,
+    Location,
+    Node,
+    Pairs,
+    Scalar,
+    is_null,
+    quote,
+)
 from nodeplug.host import yaml_loader
 from nodeplug.host.text import decode
 
@@ -21,10 +30,10 @@ _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(?:str|int|float|bool|null|seq
 
 
 def parse(data: bytes, source: str, suffix: str = "") -> Node:
-    """Read one document, in the format that the file name's suffix gives. Raises `Mistake`."""
+    """Read one document, in the format that its suffix gives. Raises `ConfigProblem`."""
     if len(data) > MAX_BYTES:
-        raise Mistake(
-            Place(source),
+        raise ConfigProblem(
+            Location(source),
             f"it is larger than {MAX_BYTES >> 20} MiB",
             "check that it is the right file; globs and count keep a configuration short",
         )
@@ -45,8 +54,8 @@ def _clean(text: str, source: str) -> str:
     # Web pages indent with no-break spaces. Within a value one may be meant.
     text = _BEFORE_VALUE.sub(lambda start: start[0].replace("\xa0", " "), text)
     if found := _CONTROL.search(text):
-        raise Mistake(
-            Place(source, text.count("\n", 0, found.start()) + 1),
+        raise ConfigProblem(
+            Location(source, text.count("\n", 0, found.start()) + 1),
             f"it holds the control character {found[0]!r}",
             "remove it, and save the file as UTF-8 text",
         )
@@ -77,10 +86,10 @@ def _parse_yaml(text: str, source: str, language: str) -> Node:
         mark = getattr(error, "problem_mark", None)
         line = mark.line + 1 if mark else 1
         if "nesting depth" in str(error):  # libyaml reads ahead, and has a limit of its own
-            raise tree.too_deep(Place(source, line)) from None
+            raise tree.too_deep(Location(source, line)) from None
         written = "".join(text.split("\n")[line - 1 : line])
-        raise Mistake(
-            Place(source, line),
+        raise ConfigProblem(
+            Location(source, line),
             f"this is not valid {language}: {getattr(error, 'problem', error)}",
             "indent with spaces, not tabs"
             if re.match(r" *\t", written)
@@ -88,10 +97,10 @@ def _parse_yaml(text: str, source: str, language: str) -> Node:
         ) from None
     documents = [document for document in documents if not is_null(document)]
     if len(documents) > 1:
-        raise Mistake(
+        raise ConfigProblem(
             documents[1].place, "a second document starts here", "put all devices in one list"
         )
-    return documents[0] if documents else Pairs(Place(source, 1), [])
+    return documents[0] if documents else Pairs(Location(source, 1), [])
 
 
 class _Composer:
@@ -104,13 +113,15 @@ class _Composer:
         self._values = 0
 
     def node(self, event: Any, depth: int) -> Node:
-        place = Place(self._source, event.start_mark.line + 1)
+        place = Location(self._source, event.start_mark.line + 1)
         if isinstance(event, yaml.AliasEvent):
             return self._alias(str(event.anchor), place)
         if depth > tree.MAX_DEPTH:
             raise tree.too_deep(place)
         if event.tag and not _STANDARD_TAG.fullmatch(event.tag):
-            raise Mistake(place, f"the tag {quote(event.tag)} means nothing here", "remove it")
+            raise ConfigProblem(
+                place, f"the tag {quote(event.tag)} means nothing here", "remove it"
+            )
         before = self._values
         self._count(1, place)
         node: Node
@@ -126,9 +137,9 @@ class _Composer:
             self._anchors[event.anchor] = node, self._values - before
         return node
 
-    def _alias(self, anchor: str, place: Place) -> Node:
+    def _alias(self, anchor: str, place: Location) -> Node:
         if anchor not in self._anchors:
-            raise Mistake(
+            raise ConfigProblem(
                 place,
                 f"the alias {quote('*' + anchor)} has no finished anchor before it",
                 "define the anchor first, or quote text that starts with '*'",
@@ -137,7 +148,7 @@ class _Composer:
         self._count(values, place)
         return node
 
-    def _count(self, values: int, place: Place) -> None:
+    def _count(self, values: int, place: Location) -> None:
         self._values += values
         if self._values > tree.MAX_VALUES:
             raise tree.too_many(place)
@@ -149,13 +160,15 @@ def _pairs(children: list[Node]) -> list[tuple[Scalar, Node]]:
     merged: list[tuple[Scalar, Node]] = []
     for key, value in zip(children[::2], children[1::2], strict=True):
         if not isinstance(key, Scalar):
-            raise Mistake(key.place, "a key is not text", "quote a value that starts with '{'")
+            raise ConfigProblem(
+                key.place, "a key is not text", "quote a value that starts with '{'"
+            )
         if key.text != "<<" or key.quoted:
             pairs.append((key, value))
             continue
         for base in value.items if isinstance(value, Items) else [value]:
             if not isinstance(base, Pairs):
-                raise Mistake(key.place, "'<<' merges only mappings", "write '<<: *anchor'")
+                raise ConfigProblem(key.place, "'<<' merges only mappings", "write '<<: *anchor'")
             merged += base.pairs
     taken = {key.text.lower() for key, _ in pairs}
     for key, value in merged:

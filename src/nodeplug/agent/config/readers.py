@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
 from nodeplug.agent.config.tree import (
+    ConfigProblem,
+    ConfigProblems,
     Items,
-    Mistake,
-    Mistakes,
+    Location,
     Node,
     Pairs,
-    Place,
     Scalar,
     is_empty,
     is_null,
@@ -27,8 +27,8 @@ IfEmpty = Literal["error", "warning", "default"]
 
 
 class Reader(Protocol):
-    def read(self, node: Node, key: str, problems: Mistakes) -> Any:
-        """The value, or None once its errors are in `problems`. May also raise `Mistake`."""
+    def read(self, node: Node, key: str, problems: ConfigProblems) -> Any:
+        """The value, or None once its errors are in `problems`. May also raise `ConfigProblem`."""
 
     def schema(self) -> Schema: ...
 
@@ -44,9 +44,9 @@ class Value:
     parse: Callable[[Scalar], Any]
     described: Schema
 
-    def read(self, node: Node, key: str, problems: Mistakes) -> Any:
+    def read(self, node: Node, key: str, problems: ConfigProblems) -> Any:
         if not isinstance(node, Scalar):
-            raise Mistake(
+            raise ConfigProblem(
                 node.place,
                 f"{key} is {_shape(node)}, not a single value",
                 "give one value, in quotes if it starts with '[' or '{'",
@@ -57,7 +57,7 @@ class Value:
             return self.parse(node)
         except Invalid as error:
             cause, fix = error.args
-            raise Mistake(node.place, f"{key} {quote(node.text)} {cause}", fix) from None
+            raise ConfigProblem(node.place, f"{key} {quote(node.text)} {cause}", fix) from None
 
     def schema(self) -> Schema:
         return self.described
@@ -114,13 +114,13 @@ class ListOf:
     usually_one: bool = False
     skips_nulls: bool = False
 
-    def read(self, node: Node, key: str, problems: Mistakes) -> Any:
+    def read(self, node: Node, key: str, problems: ConfigProblems) -> Any:
         nodes = node.items if isinstance(node, Items) else [node]
         key = f"an item of {key}"
         if self.skips_nulls:
             nodes = [each for each in nodes if not is_null(each)]
         elif empty := next(filter(is_empty, nodes), None):
-            raise Mistake(empty.place, f"{key} is empty", "give it a value, or remove it")
+            raise ConfigProblem(empty.place, f"{key} is empty", "give it a value, or remove it")
         items = tuple(read(self.item, each, key, problems) for each in nodes)
         valid = tuple(item for item in items if item is not None)  # these are checked further
         return None if items and not valid else valid
@@ -137,7 +137,7 @@ class MapOf:
     key: Value
     value: Value
 
-    def read(self, node: Node, key: str, problems: Mistakes) -> Any:
+    def read(self, node: Node, key: str, problems: ConfigProblems) -> Any:
         values: dict[str, Any] = {}
         for name, value in _pairs(node, key, "NAME: value"):
             if is_null(value):
@@ -172,7 +172,7 @@ def setting(
 class Section:
     """A mapping with fixed keys. Sections compare by their settings, not by where they stand."""
 
-    place: Place = dataclasses.field(default=Place("configuration"), compare=False)
+    place: Location = dataclasses.field(default=Location("configuration"), compare=False)
     complete: bool = dataclasses.field(default=True, compare=False)
     """False if an invalid setting was left out, so that its default proves nothing."""
 
@@ -197,7 +197,7 @@ class Section:
         """Whether an unknown key, in lower case, cannot have been meant to give pods less."""
         return False
 
-    def check(self, problems: Mistakes) -> None:
+    def check(self, problems: ConfigProblems) -> None:
         """Report settings that are valid alone but not together."""
 
 
@@ -211,9 +211,9 @@ class SectionReader:
         self._required = [k for k, f in self._fields.items() if f.default is dataclasses.MISSING]
         self._first = next(iter([*self._required, *section.one_of, *self._fields]))
 
-    def read(self, node: Node, key: str, problems: Mistakes) -> Any:
+    def read(self, node: Node, key: str, problems: ConfigProblems) -> Any:
         values: dict[str, Any] = {}
-        seen: dict[str, Place] = {}
+        seen: dict[str, Location] = {}
         understood = True
         for name, value in _pairs(node, key, f"{self._first}: ...", self._fields):
             if not (known := self._keys.get(name.text.strip().lower())):
@@ -241,7 +241,7 @@ class SectionReader:
         valid = {name: value for name, value in values.items() if value is not None}
         if (one_of := self._section.one_of) and len(values.keys() & one_of) != 1:
             cause = f"{key} needs exactly one of {' and '.join(one_of)}"
-            raise Mistake(node.place, cause, "give each an item of its own")
+            raise ConfigProblem(node.place, cause, "give each an item of its own")
         if any(self._fields[required].name not in valid for required in self._required):
             return None
         # Even with a setting left out, the section can reveal mistakes in those around it.
@@ -251,7 +251,7 @@ class SectionReader:
             section.check(problems)
         return section
 
-    def _ignores(self, key: Scalar, problems: Mistakes) -> bool:
+    def _ignores(self, key: Scalar, problems: ConfigProblems) -> bool:
         """Report an unknown key, and say whether the section stands without it."""
         if key.text.startswith(("x-", "$")):  # homes for anchors, and $schema
             return True
@@ -287,11 +287,11 @@ def _described(field: dataclasses.Field[Any]) -> Schema:
     return schema | ({"minLength": 1} if "string" in schema.get("type", ()) else {})
 
 
-def read(kind: Reader, node: Node, key: str, problems: Mistakes) -> Any:
+def read(kind: Reader, node: Node, key: str, problems: ConfigProblems) -> Any:
     """A node's value, or None once its errors are in `problems`."""
     try:
         return kind.read(node, key, problems)
-    except Mistake as problem:
+    except ConfigProblem as problem:
         problems.errors.append(problem.with_traceback(None))
         return None
 
@@ -303,7 +303,7 @@ def _pairs(
         fix = f"write it as {example!r}, with a space after the colon"
         if isinstance(node, Scalar) and node.text.startswith("/") and "path" in keys:
             fix = f"write it as {quote(f'{{path: {node.text}}}')}"
-        raise Mistake(node.place, f"{key} is {_shape(node)}, not a mapping", fix)
+        raise ConfigProblem(node.place, f"{key} is {_shape(node)}, not a mapping", fix)
     return node.pairs
 
 

@@ -23,7 +23,7 @@ from nodeplug.agent.config.readers import (
     number,
     setting,
 )
-from nodeplug.agent.config.tree import Mistakes, Place, resembling, suggest
+from nodeplug.agent.config.tree import ConfigProblems, Location, resembling, suggest
 from nodeplug.agent.config.value_readers import SUBSYSTEMS, HardwareId
 from nodeplug.model.devices import APIS, Api
 
@@ -73,7 +73,7 @@ class UsbEntry(Selector):
     def wanted(self) -> dict[str, str]:
         return {"vendor": "0000", "product": "0000", **super().wanted()}
 
-    def check(self, problems: Mistakes) -> None:
+    def check(self, problems: ConfigProblems) -> None:
         if not (self.vendor and self.product):
             cause = "a usb entry has no wildcard, so a missing vendor or product means 0000"
             problems.warn(self.place, cause, "give both, or use match")
@@ -125,7 +125,7 @@ class Match(Selector):
         }
         return super().wanted() | {name: value for name, value in own.items() if value}
 
-    def check(self, problems: Mistakes) -> None:
+    def check(self, problems: ConfigProblems) -> None:
         if not self.wanted():
             cause = f"this would match every {self.bus.upper()} device"
             keys = "type or parent" if self.bus == "mdev" else "vendor, product, class or driver"
@@ -202,7 +202,7 @@ class PathEntry(Placement):
 
     misplaced = MappingProxyType({"count": "move it out, beside paths"})
 
-    def check(self, problems: Mistakes) -> None:
+    def check(self, problems: ConfigProblems) -> None:
         if self.all and self.names_one_file:
             fix = "end mountPath with '/', or leave it out"
             problems.error(self.place, "with all, the matches would share one mountPath", fix)
@@ -231,7 +231,7 @@ class Expose(Placement):
 
     one_of = ("subsystem", "path")
 
-    def check(self, problems: Mistakes) -> None:
+    def check(self, problems: ConfigProblems) -> None:
         chooses = self.name or self.index is not None
         if self.subsystem == "vfio" and (chooses or self.names_one_file):
             fix = "remove name, index and mountPath"
@@ -246,7 +246,7 @@ class Expose(Placement):
             problems.warn(self.place, cause, f"did you mean {meant!r}?")
 
 
-def _refuse_all_nodes(path: str, place: Place, problems: Mistakes) -> None:
+def _refuse_all_nodes(path: str, place: Location, problems: ConfigProblems) -> None:
     top, _, rest = path[1:].partition("/")
     is_everything = not rest or ("*" in rest and re.fullmatch("[*?]+", rest))
     if is_everything and globs.matches(top or "*", "dev"):
@@ -311,7 +311,7 @@ class Group(Section):
     def exposed_on(self, bus: str) -> tuple[Expose, ...]:
         return self.expose or _DEFAULT_EXPOSE[bus]
 
-    def check(self, problems: Mistakes) -> None:
+    def check(self, problems: ConfigProblems) -> None:
         kinds = [name for name in ("paths", "usb", "match", "cdi") if getattr(self, name)]
         if len(kinds) > 1:
             cause = f"a group has both {kinds[0]} and {kinds[1]}"
@@ -323,7 +323,7 @@ class Group(Section):
         elif not kinds:
             problems.warn(self.place, "a group offers nothing", "give it paths, usb, match or cdi")
 
-    def _check_match(self, problems: Mistakes) -> None:
+    def _check_match(self, problems: ConfigProblems) -> None:
         for bus in {match.bus for match in self.match}:
             if bus != "usb" and self.identity == "serial":
                 cause = f"a {bus.upper()} device has no serial"
@@ -374,7 +374,7 @@ class ResourceEntry(Section):
         for group in self.groups:
             yield from (*group.paths, *group.expose)
 
-    def check(self, problems: Mistakes) -> None:
+    def check(self, problems: ConfigProblems) -> None:
         known = ["id", "path", "containerPath"]
         for bus in sorted({match.bus for group in self.groups for match in group.match}):
             known += [fact for fact in FACTS[bus] if fact not in known]

@@ -27,7 +27,7 @@ from nodeplug.agent.config.settings import (
     File,
     ResourceEntry,
 )
-from nodeplug.agent.config.tree import Mistake, Mistakes, Node, Pairs, Place, Scalar
+from nodeplug.agent.config.tree import ConfigProblem, ConfigProblems, Location, Node, Pairs, Scalar
 from nodeplug.model.devices import Api
 from nodeplug.model.names import full_name
 
@@ -84,12 +84,14 @@ class Sources:
                 return file.read(MAX_BYTES + 1)
         except OSError as error:
             fix = "give --config the path of a YAML, JSON or TOML file"
-            mistake = Mistake(Place(str(self.file)), f"it cannot be read: {error.strerror}", fix)
-            raise Mistakes([mistake]).as_error() from None
+            mistake = ConfigProblem(
+                Location(str(self.file)), f"it cannot be read: {error.strerror}", fix
+            )
+            raise ConfigProblems([mistake]).as_error() from None
 
     def load(self, data: bytes) -> Config:
         """The configuration, given the file's bytes. Raises ConfigError with every problem."""
-        problems = Mistakes()
+        problems = ConfigProblems()
         file, for_the_chart = self._file(data, problems)
         entries = self._flags(problems) if self.devices else file.devices
         domain = (
@@ -114,7 +116,7 @@ class Sources:
         _check_apis(resources, domain, problems)
         if not resources and not problems.errors:
             problems.error(
-                Place(str(self.file), 1) if self.file else Place("configuration"),
+                Location(str(self.file), 1) if self.file else Location("configuration"),
                 "no devices are configured",
                 f"pass --config FILE with a list called devices, or --device '{_EXAMPLE}'; "
                 "`nodeplug scan --suggest` writes a configuration for this machine",
@@ -123,7 +125,7 @@ class Sources:
         elsewhere = tuple(resource for resource in resources if resource.name not in offered)
         return Config(domain, options, here, problems.check(), elsewhere, for_the_chart)
 
-    def _is_here(self, resource: ResourceEntry, problems: Mistakes) -> bool:
+    def _is_here(self, resource: ResourceEntry, problems: ConfigProblems) -> bool:
         if not resource.nodes:
             return True
         if not (node := self.node_name or self.environ.get("NODE_NAME")):
@@ -132,7 +134,7 @@ class Sources:
             return False
         return any(globs.matches(pattern.lower(), node.lower()) for pattern in resource.nodes)
 
-    def _file(self, data: bytes, problems: Mistakes) -> tuple[File, tuple[str, ...]]:
+    def _file(self, data: bytes, problems: ConfigProblems) -> tuple[File, tuple[str, ...]]:
         """The file's settings, and the chart's keys in it."""
         if not self.file or not (node := _parse(data, str(self.file), self.file.suffix, problems)):
             return File(), ()
@@ -148,7 +150,7 @@ class Sources:
         file = read(SectionReader(File), node, "the configuration", problems)
         return file or File(), for_the_chart
 
-    def _flags(self, problems: Mistakes) -> Sequence[ResourceEntry]:
+    def _flags(self, problems: ConfigProblems) -> Sequence[ResourceEntry]:
         entries: list[ResourceEntry] = []
         for number, text in enumerate(self.devices, 1):
             source = f"--device #{number}" if len(self.devices) > 1 else "--device"
@@ -169,7 +171,7 @@ def _is_unrelated(path: Path) -> bool:
     try:
         with open(path, "rb") as file:
             node = parse(file.read(MAX_BYTES + 1), str(path), path.suffix)
-    except (OSError, Mistake):
+    except (OSError, ConfigProblem):
         return True
     return not (isinstance(node, Pairs) and _lists_devices(node))
 
@@ -182,19 +184,19 @@ def _is_device_key(key: Scalar) -> bool:
     return key.text.lower() in ("devices", "device")
 
 
-def _parse(data: bytes, source: str, suffix: str, problems: Mistakes) -> Node | None:
+def _parse(data: bytes, source: str, suffix: str, problems: ConfigProblems) -> Node | None:
     try:
         return parse(data, source, suffix)
-    except Mistake as problem:
+    except ConfigProblem as problem:
         problems.errors.append(problem)
         return None
 
 
-def _given(kind: Reader, source: str, text: str | None, problems: Mistakes) -> Any:
-    return read(kind, Scalar(Place(source), text), "the value", problems) if text else None
+def _given(kind: Reader, source: str, text: str | None, problems: ConfigProblems) -> Any:
+    return read(kind, Scalar(Location(source), text), "the value", problems) if text else None
 
 
-def _check_names(resources: Sequence[ResourceEntry], problems: Mistakes) -> None:
+def _check_names(resources: Sequence[ResourceEntry], problems: ConfigProblems) -> None:
     first: dict[str, ResourceEntry] = {}
     for resource in resources:
         if (other := first.setdefault(resource.name, resource)) is not resource:
@@ -204,7 +206,7 @@ def _check_names(resources: Sequence[ResourceEntry], problems: Mistakes) -> None
             problems.error(resource.place, cause, fix)
 
 
-def _check_counts(resources: Sequence[ResourceEntry], problems: Mistakes) -> None:
+def _check_counts(resources: Sequence[ResourceEntry], problems: ConfigProblems) -> None:
     total = 0
     for resource in resources:
         if (total := total + sum(group.count for group in resource.groups)) > MAX_NODE_DEVICES:
@@ -213,7 +215,7 @@ def _check_counts(resources: Sequence[ResourceEntry], problems: Mistakes) -> Non
             return
 
 
-def _check_apis(resources: Sequence[ResourceEntry], domain: str, problems: Mistakes) -> None:
+def _check_apis(resources: Sequence[ResourceEntry], domain: str, problems: ConfigProblems) -> None:
     for resource in resources:
         if resource.api == "dra" and len(domain) > 63:
             cause = "under DRA the domain names the driver, which may have 63 characters"

@@ -9,7 +9,7 @@ import tomllib
 from typing import Any
 
 from nodeplug.agent.config import tree
-from nodeplug.agent.config.tree import Items, Mistake, Node, Pairs, Place, Scalar
+from nodeplug.agent.config.tree import ConfigProblem, Items, Location, Node, Pairs, Scalar
 
 _TOKEN = re.compile(
     r'''(?P<string>"""(?:[^"\\]|\\[\s\S]|""?(?!"))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?'''
@@ -21,13 +21,13 @@ _TOKEN = re.compile(
 def parse_toml(text: str, source: str) -> Node:
     scanner = _Scanner(source)
     skeleton = _load(_TOKEN.sub(scanner.replace, text), scanner.lines)
-    return _restore(skeleton, scanner.scalars, Place(source, 1), 0)
+    return _restore(skeleton, scanner.scalars, Location(source, 1), 0)
 
 
 class _Scanner:
     def __init__(self, source: str) -> None:
         self.scalars: list[Scalar] = []
-        self._place = Place(source, 1)
+        self._place = Location(source, 1)
         self.lines = [self._place]  # where each line of what is left began
         self._open: list[str] = []  # arrays and inline tables
         self._in_value = False
@@ -64,26 +64,26 @@ class _Scanner:
             self._dots += text.count(".")
 
 
-def _unquote(text: str, place: Place) -> str:
+def _unquote(text: str, place: Location) -> str:
     if "\\" not in text and "\n" not in text and text.count(text[0]) == 2 and text[-1] == text[0]:
         return text[1:-1]
     return str(_load(f"value = {text}", [place])["value"])
 
 
-def _load(text: str, lines: list[Place]) -> dict[str, Any]:
+def _load(text: str, lines: list[Location]) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         cause, _, where = str(error).rpartition(" (at ")
         found = re.match(r"line (\d+)", where)
-        raise Mistake(
+        raise ConfigProblem(
             lines[: int(found[1])][-1] if found else lines[-1],
             f"this is not valid TOML: {cause}",
             "check the quotes, commas and brackets here and just before",
         ) from None
 
 
-def _restore(value: Any, scalars: list[Scalar], start: Place, depth: int) -> Node:
+def _restore(value: Any, scalars: list[Scalar], start: Location, depth: int) -> Node:
     """Tables and arrays take the line of their first value, or of the value before them."""
     if depth > tree.MAX_DEPTH:
         raise tree.too_deep(start)

@@ -17,7 +17,7 @@ _MAX_LISTED = 100
 _MAX_QUOTED = 80
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A file, flag or variable, and the line in it if it has lines."""
 
     source: str
@@ -27,24 +27,24 @@ class Place(NamedTuple):
         return f"{self.source}:{self.line}" if self.line else self.source
 
 
-class Mistake(Exception):
-    """One mistake. Raised where reading cannot go on, and collected in `Mistakes`."""
+class ConfigProblem(Exception):
+    """One mistake. Raised where reading cannot go on, and collected in `ConfigProblems`."""
 
-    def __init__(self, place: Place, cause: str, fix: str) -> None:
+    def __init__(self, place: Location, cause: str, fix: str) -> None:
         super().__init__(printable(with_fix(f"{place}: {cause}", fix)))
         self.place = place
 
 
 @dataclass
-class Mistakes:
-    errors: list[Mistake] = field(default_factory=list)
-    warnings: list[Mistake] = field(default_factory=list)
+class ConfigProblems:
+    errors: list[ConfigProblem] = field(default_factory=list)
+    warnings: list[ConfigProblem] = field(default_factory=list)
 
-    def error(self, place: Place, cause: str, fix: str) -> None:
-        self.errors.append(Mistake(place, cause, fix))
+    def error(self, place: Location, cause: str, fix: str) -> None:
+        self.errors.append(ConfigProblem(place, cause, fix))
 
-    def warn(self, place: Place, cause: str, fix: str) -> None:
-        self.warnings.append(Mistake(place, cause, fix))
+    def warn(self, place: Location, cause: str, fix: str) -> None:
+        self.warnings.append(ConfigProblem(place, cause, fix))
 
     def as_error(self) -> ConfigError:
         # A misspelt key is often why a required one is missing, so warnings are shown too.
@@ -58,7 +58,7 @@ class Mistakes:
         return _lines(self.warnings)
 
 
-def _lines(problems: list[Mistake]) -> list[str]:
+def _lines(problems: list[ConfigProblem]) -> list[str]:
     lines = list(dict.fromkeys(map(str, sorted(problems, key=lambda problem: problem.place))))
     if len(lines) > _MAX_LISTED:
         lines[_MAX_LISTED:] = [f"and {len(lines) - _MAX_LISTED} more"]
@@ -91,20 +91,20 @@ MAX_VALUES = 100_000  # with every alias expanded
 
 @dataclass(frozen=True, slots=True)
 class Scalar:
-    place: Place
+    place: Location
     text: str
     quoted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Items:
-    place: Place
+    place: Location
     items: "list[Node]"
 
 
 @dataclass(frozen=True, slots=True)
 class Pairs:
-    place: Place
+    place: Location
     pairs: "list[tuple[Scalar, Node]]"
 
 
@@ -122,12 +122,12 @@ def is_empty(node: Node) -> bool:
     return isinstance(node, Items) and not node.items
 
 
-def too_deep(place: Place) -> Mistake:
-    return Mistake(place, f"it nests more than {MAX_DEPTH} levels deep", "check its brackets")
+def too_deep(place: Location) -> ConfigProblem:
+    return ConfigProblem(place, f"it nests more than {MAX_DEPTH} levels deep", "check its brackets")
 
 
-def too_many(place: Place) -> Mistake:
-    return Mistake(
+def too_many(place: Location) -> ConfigProblem:
+    return ConfigProblem(
         place,
         f"it holds more than {MAX_VALUES:,} keys and values, with any aliases expanded",
         "use globs and count instead of listing every device",
