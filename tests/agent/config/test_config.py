@@ -88,9 +88,8 @@ SAME = {
     "no-break-spaces.yaml": YAML.replace(" ", "\xa0"),
     "anchors.yml": ANCHORS,
     "config": YAML,
-    "tabs.json": JSON,
+    "tabs.JSON": JSON,
     "numbers.json": JSON.replace('"1e10"', "1e10"),
-    "comments.JSON": "// a\n/* b\n*/" + JSON.replace("true", "true, // c"),
     "plain.toml": TOML,
     "windows.toml": TOML.replace("\n", "\r\n").encode("utf-16"),
 }
@@ -99,6 +98,12 @@ SAME = {
 @pytest.mark.parametrize("name", SAME)
 def test_a_file_as_people_save_it_reads_like_the_clean_one(name):
     assert load(SAME[name], name) == load(YAML)
+
+
+@pytest.mark.parametrize("comment", ["// a\n", "/* a */ "])
+def test_a_comment_in_json_is_refused_and_never_read_as_part_of_a_key(comment):
+    with pytest.raises(ConfigError, match=r"c\.json:2: JSON has no comments"):
+        load(f'{{"devices": [],\n {comment}"domain": "a.example"}}', "c.json")
 
 
 @pytest.mark.parametrize("digits", ["2838", "0403", "1e10"])

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import yaml
@@ -25,7 +26,7 @@ MAX_BYTES = 1 << 20  # what a ConfigMap holds
 
 _CONTROL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
 _BEFORE_VALUE = re.compile(r'^[- \xa0]*+(?:[-\w."]++[ \xa0]*+[:=][ \xa0]*+)?', re.MULTILINE)
-_JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|(?<![^\s,{\[])(?://.*|/\*(?s:.*?)(?:\*/|\Z))|\t')
+_JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|(?<![^\s,{\[])/[/*]|\t')
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(?:str|int|float|bool|null|seq|map|merge)")
 
 
@@ -44,7 +45,7 @@ def parse(data: bytes, source: str, suffix: str = "") -> Node:
 
         return parse_toml(text, source)
     if suffix.lower() == ".json":
-        return _parse_yaml(_JSON_TOKEN.sub(_json_as_yaml, text), source, "JSON")
+        return _parse_yaml(_JSON_TOKEN.sub(partial(_json_as_yaml, source), text), source, "JSON")
     return _parse_yaml(text, source, "YAML")
 
 
@@ -62,11 +63,13 @@ def _clean(text: str, source: str) -> str:
     return text
 
 
-def _json_as_yaml(token: re.Match[str]) -> str:
-    """JSON is YAML, but for tabs, surrogate pairs and the comments that editors allow in it."""
-    text = token[0]
-    if not text.startswith('"'):
-        return "\n" * text.count("\n") or " "
+def _json_as_yaml(source: str, token: re.Match[str]) -> str:
+    """JSON is YAML, but for tabs and surrogate pairs. YAML would take a comment for text."""
+    if (text := token[0]) == "\t":
+        return " "
+    if text.startswith("/"):
+        place = Location(source, token.string.count("\n", 0, token.start()) + 1)
+        raise ConfigProblem(place, "JSON has no comments", "remove it, or write the file in YAML")
     try:
         return json.dumps(json.loads(text), ensure_ascii=False) if "\\ud" in text.lower() else text
     except ValueError:
