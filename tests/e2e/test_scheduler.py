@@ -11,7 +11,7 @@ import pytest
 
 from nodeplug.kubelet import Claim
 from nodeplug.kubelet.scheduler.allocator import allocate
-from nodeplug.kubelet.scheduler.requests import Unmet, device_classes, wish_of_claim
+from nodeplug.kubelet.scheduler.requests import Unallocatable, device_classes, spec_of_claim
 from tests.kubelet.scheduler.manifests import claim, pod, request, thing, wanting
 from tests.kubelet.scheduler.pairs import CLASS, OWN, Pair, a_pair
 
@@ -19,10 +19,10 @@ PAIRS = 300
 
 
 def embedded(pair):
-    wish = wish_of_claim(pair.name, pair.spec, device_classes([CLASS], []))
+    wish = spec_of_claim(pair.name, pair.spec, device_classes([CLASS], []))
     try:
         [picks] = allocate([wish], [pair.slice], [Claim(pair.holding)])
-    except Unmet:
+    except Unallocatable:
         return None
     return [pick.result for pick in picks]
 

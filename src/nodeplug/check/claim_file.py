@@ -20,7 +20,10 @@ from nodeplug.kube.selectors import SelectorError
 from nodeplug.kubelet.apiserver.schema import Features
 from nodeplug.kubelet.claims import PublishedDevice, Request
 from nodeplug.kubelet.scheduler.manifest import KINDS, TEMPLATE, Manifest, interpret
-from nodeplug.kubelet.scheduler.requests import Ask, Unmet, concerns, device_classes, wish_of_claim
+from nodeplug.kubelet.scheduler.requests import DeviceRequest as Ask
+from nodeplug.kubelet.scheduler.requests import Unallocatable as Unmet
+from nodeplug.kubelet.scheduler.requests import concerns, device_classes
+from nodeplug.kubelet.scheduler.requests import spec_of_claim as wish_of_claim
 from nodeplug.model.errors import ConfigError, NodeplugError
 
 _FIX = "give the driver's parameters as a YAML or JSON object, or a manifest with a claim"

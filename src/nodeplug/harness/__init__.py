@@ -68,7 +68,7 @@ class SpawnedCommand:
         return self._output.read().decode(errors="replace")
 
     @property
-    def trouble(self) -> str:
+    def hindrance(self) -> str:
         if self.returncode is None or self._told_to_end:
             return ""
         last = " ".join(self.output[-400:].splitlines())
@@ -155,7 +155,7 @@ class ServedDriver:
         return self._task is not None and not self._task.done()
 
     @property
-    def trouble(self) -> str:
+    def hindrance(self) -> str:
         if self.running and not self.status.ready:
             return f"{self.driver.name} is not ready: {' '.join(self.status.reason.splitlines())}"
         return ""
@@ -337,5 +337,5 @@ class Harness(Kubelet):
         self, plugin: ServedDriver | SpawnedCommand, end: Callable[[], Awaitable[None]]
     ) -> None:
         self._plugins.append(plugin)
-        self.node.journal.troubles.append(lambda: plugin.trouble)
+        self.node.journal.hindrances.append(lambda: plugin.hindrance)
         self.node.cleanup.push_async_callback(end)

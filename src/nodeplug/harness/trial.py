@@ -32,7 +32,7 @@ from nodeplug.kubelet import Claim, Container, Pod, PodError, WaitTimeout
 from nodeplug.kubelet.controllers import read
 from nodeplug.kubelet.pods import ContainerState
 from nodeplug.kubelet.scheduler.manifest import Manifest
-from nodeplug.kubelet.scheduler.requests import Unmet
+from nodeplug.kubelet.scheduler.requests import Unallocatable
 from nodeplug.model.devices import Api
 from nodeplug.model.errors import FIX_LABEL, ConfigError, DriverError, NodeplugError
 from nodeplug.model.names import dra_name
@@ -101,7 +101,7 @@ def _is_at_a_prompt() -> bool:
     )
 
 
-def refuse_slips(driver: Driver) -> None:
+def refuse_misspelt_hooks(driver: Driver) -> None:
     """Raise DriverError for an unused method with nearly a hook's name, and its parameters."""
     kind = type(driver)
     ours = next(base for base in kind.__mro__ if base.__module__.startswith(_OURS))
@@ -110,7 +110,7 @@ def refuse_slips(driver: Driver) -> None:
     unwritten = [n for n in hooks if own.get(n) is hooks[n] and n[0] != "_" and n != "rescan"]
     for name in sorted(own.keys() - hooks.keys() - used):
         for hook in unwritten if name[0] != "_" else ():
-            if _is_slip(name, hook) and _fits(driver, name, hook):
+            if _is_misspelling(name, hook) and _fits(driver, name, hook):
                 raise DriverError(
                     f"{kind.__name__}.{name} is not a hook, so nodeplug never calls it",
                     f"rename it to {hook}, or begin its name with '_' if it is your own",
@@ -134,7 +134,7 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(inner)
 
 
-def _is_slip(name: str, hook: str) -> bool:
+def _is_misspelling(name: str, hook: str) -> bool:
     """Apart from case and '_': one letter more, less or other, or two that are swapped."""
     a, b = name.lower().replace("_", ""), hook
     while a and a[:1] == b[:1]:
@@ -225,7 +225,7 @@ async def run_trial(
     beside: LocalKubelet | None = None,
 ) -> Trial:
     """By default one pod asks for one device of each resource that has one free."""
-    refuse_slips(driver)
+    refuse_misspelt_hooks(driver)
     if beside:
         refuse_if_in_use(driver, beside)
     async with Harness(
@@ -274,7 +274,7 @@ async def _run_manifest(kubelet: Harness, trial: Trial, manifest: Manifest) -> T
         for plan in plans:
             try:
                 pods.append(await kubelet.node.controllers.bind(plan))
-            except (Unmet, ConfigError) as error:
+            except (Unallocatable, ConfigError) as error:
                 failure = NodeplugError(f"pod {plan.name}: {error.cause}", error.fix)
                 waiting = Pod(plan.name, [Container("main")], namespace=plan.namespace)
                 waiting.reason, waiting.message = "Unschedulable", error.cause

@@ -18,7 +18,7 @@ from nodeplug.kubelet.scheduler.manifest import (
     interpret,
     refuse_admin_access,
 )
-from nodeplug.kubelet.scheduler.requests import Unmet
+from nodeplug.kubelet.scheduler.requests import Unallocatable
 from nodeplug.model.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -78,11 +78,11 @@ class Controllers:
         return pod
 
     async def place(self, plan: PodPlan) -> Pod:
-        """Allocates and reserves its claims. Raises Unmet, with no change, if it does not fit."""
+        """Allocates and reserves its claims. Raises Unallocatable, and then changes nothing."""
         classes = await self._classes_of_resources(plan)
         for name in (name for each in plan.containers for name in each.resources):
             if name.startswith(CLASS_PREFIX) and name not in classes:
-                raise Unmet(f"nothing provides {name}", _EXTENDED_FIX)
+                raise Unallocatable(f"nothing provides {name}", _EXTENDED_FIX)
         by_plugins = Pod(plan.name, [_container(each, classes) for each in plan.containers])
         if not self._node.fits(by_plugins):
             raise _shortage(by_plugins)
@@ -164,9 +164,9 @@ class Controllers:
         return {name: provided[name] for name in sorted(names) if name in provided}
 
 
-def _shortage(pod: Pod) -> Unmet:
+def _shortage(pod: Pod) -> Unallocatable:
     wanted = " and ".join(f"{count} of {name}" for name, count in pod.demand.items())
-    return Unmet(
+    return Unallocatable(
         f"it needs {wanted}, which no device plugin offers or has free",
         f"ask for what the node has; {_EXTENDED_FIX}",
     )

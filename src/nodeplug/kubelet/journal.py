@@ -49,7 +49,7 @@ class Journal:
     def __init__(self, clock: Clock) -> None:
         self.count = 0
         self.pending_calls: dict[int, Event] = {}
-        self.troubles: list[Callable[[], str]] = []  # what else a timeout should mention
+        self.hindrances: list[Callable[[], str]] = []  # what else a timeout should mention
         self._clock = clock
         self._entries: deque[tuple[Event, int]] = deque()
         self._bytes = 0
@@ -122,19 +122,19 @@ class Journal:
         except TimeoutError:
             if not limit.expired():
                 raise
-            raise WaitTimeout(f"waited {seconds:g} s for {what}{self._hindrances()}") from None
+            raise WaitTimeout(f"waited {seconds:g} s for {what}{self._explanation()}") from None
         finally:
             self._waiters.discard(changed)
 
-    def _hindrances(self) -> str:
+    def _explanation(self) -> str:
         now = self._clock.now()
         notes = [
             f"{call.plugin or call.endpoint} has not answered {call.call} "
             f"for {now - call.time:.1f} s"
             for call in self.pending_calls.values()
         ]
-        troubles = (e for e, _ in reversed(self._entries) if e.kind in ("refused", "disconnected"))
-        if last := next(troubles, None):
+        errors = (e for e, _ in reversed(self._entries) if e.kind in ("refused", "disconnected"))
+        if last := next(errors, None):
             notes.append(f"the last trouble was: {last}")
-        notes += filter(None, (trouble() for trouble in self.troubles))
+        notes += filter(None, (hindrance() for hindrance in self.hindrances))
         return "".join(f"; {printable(note)}" for note in notes)

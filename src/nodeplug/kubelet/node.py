@@ -29,7 +29,7 @@ from nodeplug.kubelet.managers.process import KubeletRun
 from nodeplug.kubelet.pods import Pod
 from nodeplug.kubelet.runtime.cri import CriRuntime
 from nodeplug.kubelet.runtime.nri import NriRuntime
-from nodeplug.kubelet.scheduler.requests import Unmet
+from nodeplug.kubelet.scheduler.requests import Unallocatable
 from nodeplug.kubelet.scheduler.scheduler import Scheduler
 from nodeplug.model.errors import ConfigError
 from nodeplug.model.names import is_dns_subdomain
@@ -81,7 +81,7 @@ class Node:
         self.clock = clock or SkippingClock()
         self.boot_id = str(uuid.uuid4())
         self.journal = Journal(self.clock)
-        self.journal.troubles.append(lambda: "" if self.run else "the kubelet is stopped")
+        self.journal.hindrances.append(lambda: "" if self.run else "the kubelet is stopped")
         self.nri = NriRuntime(self.root, self.clock, self.journal)
         self.pods: dict[str, Pod] = {}
         self._terminating: dict[str, Pod] = {}  # force-deleted, and still running
@@ -206,15 +206,15 @@ class Node:
     async def wait_to_schedule(
         self, attempt: Callable[[], Awaitable[T]], what: str, seconds: float
     ) -> T:
-        """Until `attempt` raises no Unmet. A timeout says why the last one did."""
-        last: Unmet | None = None
+        """Until `attempt` raises no Unallocatable. A timeout says why the last one did."""
+        last: Unallocatable | None = None
 
         async def once() -> T | None:
             nonlocal last
             try:
                 return await attempt()
-            except Unmet as unmet:
-                last = unmet
+            except Unallocatable as error:
+                last = error
                 return None
 
         try:

@@ -2,7 +2,7 @@ import pytest
 
 from nodeplug.kubelet import Claim, Request
 from nodeplug.kubelet.scheduler import allocator
-from nodeplug.kubelet.scheduler.requests import Unmet, wish_of_requests
+from nodeplug.kubelet.scheduler.requests import Unallocatable, spec_of_requests
 
 
 def a_slice(*devices, name="s", generation=1, count=1, **spec):
@@ -18,8 +18,8 @@ def holding(results):
 
 def allocate(requests, slices, claims, minor=34):
     try:
-        [picks] = allocator.allocate([wish_of_requests(requests)], slices, claims, minor=minor)
-    except Unmet:
+        [picks] = allocator.allocate([spec_of_requests(requests)], slices, claims, minor=minor)
+    except Unallocatable:
         return None
     return [pick.result for pick in picks]
 

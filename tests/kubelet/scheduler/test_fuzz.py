@@ -13,7 +13,7 @@ from nodeplug.kubelet.apiserver.schema import Features
 from nodeplug.kubelet.claims import published_devices
 from nodeplug.kubelet.scheduler.allocator import allocate
 from nodeplug.kubelet.scheduler.manifest import interpret
-from nodeplug.kubelet.scheduler.requests import Unmet, device_classes, wish_of_claim
+from nodeplug.kubelet.scheduler.requests import Unallocatable, device_classes, spec_of_claim
 from nodeplug.model.errors import ConfigError
 from tests.fuzzing import ANY_TYPE, mutate_bytes, mutate_values, run_for_the_given_seconds
 from tests.kubelet.scheduler.manifests import claim, opaque, pod, pod_spec, request, template, thing
@@ -56,8 +56,8 @@ def fuzz_manifest(seed):
         return False
     classes = device_classes(manifest.classes.values(), published_devices([pair.slice]))
     for body in manifest.claims.values():
-        with contextlib.suppress(Unmet):
-            wish = wish_of_claim("c", body["spec"], classes)
+        with contextlib.suppress(Unallocatable):
+            wish = spec_of_claim("c", body["spec"], classes)
             allocate([wish], [pair.slice], [], list(manifest.taint_rules.values()))
     return True
 

@@ -12,7 +12,7 @@ from nodeplug.check.plugins import CheckedDriver, cdi_names
 from nodeplug.kube import releases
 from nodeplug.kube.conversion import GROUP
 from nodeplug.kubelet.scheduler.manifest import PodPlan
-from nodeplug.kubelet.scheduler.requests import Unmet
+from nodeplug.kubelet.scheduler.requests import Unallocatable as Unmet
 from nodeplug.model.errors import ConfigError
 from nodeplug.model.text import count
 

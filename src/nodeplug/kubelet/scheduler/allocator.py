@@ -32,7 +32,13 @@ from nodeplug.kubelet.claims import (
     published_devices,
     usable_specs,
 )
-from nodeplug.kubelet.scheduler.requests import Ask, Criterion, Unmet, Wish, concerns
+from nodeplug.kubelet.scheduler.requests import (
+    ClaimSpec,
+    Criterion,
+    DeviceRequest,
+    Unallocatable,
+    concerns,
+)
 from nodeplug.model.text import count
 
 _Key = tuple[str, ...]
@@ -56,7 +62,7 @@ def share_of(offered: Mapping[str, Any], wanted: str | int | None) -> Fraction |
     return amount if amount <= limits.get("max", amount) else None
 
 
-class Stock:
+class AllocatedState:
     def __init__(self, specs: Sequence[SliceSpec], devices: Iterable[PublishedDevice]) -> None:
         self._draws: dict[_Key, dict[_Key, Fraction]] = defaultdict(dict)  # on the counters
         self._holders: dict[_Key, int] = defaultdict(int)
@@ -114,27 +120,27 @@ class Pick(NamedTuple):
 
 @dataclass(frozen=True)
 class _Options:
-    """For one ask, in order. The scheduler gives up at a device that a selector fails on."""
+    """For one request, in order. The scheduler gives up at a device that a selector fails on."""
 
     picks: list[Pick]
     failures: dict[int, SelectorError]
 
 
 def allocate(
-    wishes: Sequence[Wish],
+    specs: Sequence[ClaimSpec],
     slices: Sequence[Object],
     claims: Iterable[Claim],
     taint_rules: Sequence[Object] = (),
     minor: int = DEFAULT_MINOR,
 ) -> list[list[Pick]]:
-    """For each wish, what it gets beside `claims`. They are all met, or Unmet says why not."""
-    return _Search(wishes, slices, claims, taint_rules, minor).run()
+    """For each spec, what it gets beside `claims`. Unless all are met, raises Unallocatable."""
+    return _Search(specs, slices, claims, taint_rules, minor).run()
 
 
 class _Search:
     def __init__(
         self,
-        wishes: Sequence[Wish],
+        specs: Sequence[ClaimSpec],
         slices: Sequence[Object],
         claims: Iterable[Claim],
         taint_rules: Sequence[Object],
@@ -144,145 +150,154 @@ class _Search:
         self._incomplete = [pool.name for pool in pools_of(slices) if not pool.complete]
         self._rules = taint_rules
         self._minor = minor
-        self._stock = Stock(usable_specs(slices, minor), self._devices)
+        self._allocated = AllocatedState(usable_specs(slices, minor), self._devices)
         for result in (result for claim in claims for result in claim.results):
             if not result.get("adminAccess"):  # which holds nothing, once it is allocated
-                self._stock.book(result, +1)
-        self._requests = [(wish, asks) for wish in wishes for asks in wish.requests]
-        self._options = {ask: self._match(ask) for _, asks in self._requests for ask in asks}
-        self._chosen: dict[Wish, list[Pick]] = {wish: [] for wish in wishes}
+                self._allocated.book(result, +1)
+        self._requests = [(spec, alternatives) for spec in specs for alternatives in spec.requests]
+        self._options = {
+            request: self._match(request)
+            for _, alternatives in self._requests
+            for request in alternatives
+        }
+        self._chosen: dict[ClaimSpec, list[Pick]] = {spec: [] for spec in specs}
         self._steps = 0
 
     def run(self) -> list[list[Pick]]:
-        for wish, asks in self._requests:
-            if self._incomplete and any(ask.count is None for ask in asks):
-                raise Unmet(
-                    f"{_title(wish)}it asks for all devices, and the pool {self._incomplete[0]} "
+        for spec, alternatives in self._requests:
+            if self._incomplete and any(request.count is None for request in alternatives):
+                raise Unallocatable(
+                    f"{_title(spec)}it asks for all devices, and the pool {self._incomplete[0]} "
                     "is incomplete",
                     "have its driver publish as many slices as resourceSliceCount says",
                 )
-            for ask in (ask for ask in asks if ask.count is None):
-                for error in self._options[ask].failures.values():
-                    raise _failure(wish, ask, error)
-            shortages = [self._shortage(ask) for ask in asks]
+            for request in (request for request in alternatives if request.count is None):
+                for error in self._options[request].failures.values():
+                    raise _failure(spec, request, error)
+            shortages = [self._shortage(request) for request in alternatives]
             if all(shortages):
-                raise Unmet(f"{_title(wish)}{'; '.join(shortages)}", "ask for what the node has")
+                raise Unallocatable(
+                    f"{_title(spec)}{'; '.join(shortages)}", "ask for what the node has"
+                )
         if not self._meet(0):
-            raise Unmet(self._conflict(), "ask for less, or loosen the constraints")
+            raise Unallocatable(self._conflict(), "ask for less, or loosen the constraints")
         return list(self._chosen.values())
 
-    def _match(self, ask: Ask) -> _Options:
+    def _match(self, request: DeviceRequest) -> _Options:
         options = _Options([], {})
         for device in self._devices:
             try:
-                if not all(criterion.holds(device) for criterion in _criteria(ask)):
+                if not all(criterion.holds(device) for criterion in _criteria(request)):
                     continue
             except SelectorError as error:
                 options.failures[len(options.picks)] = error
-            options.picks.append(Pick(device, _result(ask, device)))
+            options.picks.append(Pick(device, _result(request, device)))
         return options
 
     def _meet(self, position: int) -> bool:
         """The requests from this one on."""
         if position == len(self._requests):
             return True
-        wish, asks = self._requests[position]
-        for ask in asks:
-            needed = ask.count or len(self._options[ask].picks)
-            room = _MOST_RESULTS - len(self._chosen[wish])
-            if 0 < needed <= room and self._take(position, ask, needed, 0):
+        spec, alternatives = self._requests[position]
+        for request in alternatives:
+            needed = request.count or len(self._options[request].picks)
+            room = _MOST_RESULTS - len(self._chosen[spec])
+            if 0 < needed <= room and self._take(position, request, needed, 0):
                 return True
         return False
 
-    def _take(self, position: int, ask: Ask, needed: int, first: int) -> bool:
+    def _take(self, position: int, request: DeviceRequest, needed: int, first: int) -> bool:
         """`needed` more devices from `first` on, and then the later requests."""
         if not needed:
             return self._meet(position + 1)
-        wish, options = self._requests[position][0], self._options[ask]
-        chosen = self._chosen[wish]
-        repeats = self._repeats(ask)
-        hopeless = 0 if repeats or options.failures else needed - 1  # too few follow these
-        for index in range(first, len(options.picks) - hopeless):
+        spec, options = self._requests[position][0], self._options[request]
+        chosen = self._chosen[spec]
+        repeats = self._repeats(request)
+        too_late = 0 if repeats or options.failures else needed - 1  # too few follow these
+        for index in range(first, len(options.picks) - too_late):
             self._count_step()
             pick = options.picks[index]
-            if index in options.failures and not self._stock.is_taken(pick.result):
-                raise _failure(wish, ask, options.failures[index])
-            if not self._is_free(ask, pick, chosen):
+            if index in options.failures and not self._allocated.is_taken(pick.result):
+                raise _failure(spec, request, options.failures[index])
+            if not self._is_free(request, pick, chosen):
                 continue
-            if broken := _broken_constraint(wish, [*chosen, pick]):
-                if ask.count:
+            if broken := _broken_constraint(spec, [*chosen, pick]):
+                if request.count:
                     continue
-                raise Unmet(  # the scheduler does not go on to other choices here
-                    f"{_title(wish)}request {ask.name} takes all devices, and {pick.device.name} "
-                    f"breaks the constraint {broken}",
+                raise Unallocatable(  # the scheduler does not go on to other choices here
+                    f"{_title(spec)}request {request.name} takes all devices, and "
+                    f"{pick.device.name} breaks the constraint {broken}",
                     "narrow its selectors",
                 )
             if "shareID" in pick.result:
                 pick = Pick(pick.device, pick.result | {"shareID": str(uuid.uuid4())})
             chosen.append(pick)
-            self._stock.book(pick.result, +1)
-            if self._take(position, ask, needed - 1, index if repeats else index + 1):
+            self._allocated.book(pick.result, +1)
+            if self._take(position, request, needed - 1, index if repeats else index + 1):
                 return True
-            self._stock.book(chosen.pop().result, -1)
+            self._allocated.book(chosen.pop().result, -1)
         return False
 
-    def _repeats(self, ask: Ask) -> bool:
-        shared = any("shareID" in pick.result for pick in self._options[ask].picks)
-        allowed = self._minor in REPEATS_SHARED_DEVICES and not ask.distinct
-        return shared and allowed and ask.count is not None
+    def _repeats(self, request: DeviceRequest) -> bool:
+        shared = any("shareID" in pick.result for pick in self._options[request].picks)
+        allowed = self._minor in REPEATS_SHARED_DEVICES and not request.distinct
+        return shared and allowed and request.count is not None
 
-    def _is_free(self, ask: Ask, pick: Pick, chosen: Sequence[Pick]) -> bool:
-        watches_whole = ask.admin_access and "shareID" not in pick.result
+    def _is_free(self, request: DeviceRequest, pick: Pick, chosen: Sequence[Pick]) -> bool:
+        watches_whole = request.admin_access and "shareID" not in pick.result
         if watches_whole and any(device_of(o.result) == device_of(pick.result) for o in chosen):
             return False
-        return self._tolerates(ask, pick.device) and self._stock.fits(pick.result)
+        return self._tolerates(request, pick.device) and self._allocated.fits(pick.result)
 
-    def _tolerates(self, ask: Ask, device: PublishedDevice) -> bool:
-        return not barring(_taints(device, self._rules), ask.tolerations)
+    def _tolerates(self, request: DeviceRequest, device: PublishedDevice) -> bool:
+        return not barring(_taints(device, self._rules), request.tolerations)
 
     def _count_step(self) -> None:
         self._steps += 1
         if self._steps > _MAX_STEPS:
-            raise Unmet(
+            raise Unallocatable(
                 f"the search for devices was given up after {_MAX_STEPS:,} steps",
                 "ask for fewer devices, or narrow the selectors",
             )
 
-    def _shortage(self, ask: Ask) -> str:
-        """Why this ask cannot be met even on its own, if it cannot."""
-        options = self._options[ask]
-        if options.failures or (self._repeats(ask) and ask.count != 1):
+    def _shortage(self, request: DeviceRequest) -> str:
+        """Why this request cannot be met even on its own, if it cannot."""
+        options = self._options[request]
+        if options.failures or (self._repeats(request) and request.count != 1):
             return ""  # only the search can tell
-        needed = ask.count or len(options.picks) or 1
+        needed = request.count or len(options.picks) or 1
         results = {id(pick.device): pick.result for pick in options.picks}
         steps = [
-            *(_criteria(ask) if len(options.picks) < needed else ()),
-            Criterion("are untainted or tolerated", lambda d: self._tolerates(ask, d)),
-            Criterion("are not in use", lambda d: not self._stock.is_taken(results[id(d)])),
+            *(_criteria(request) if len(options.picks) < needed else ()),
+            Criterion("are untainted or tolerated", lambda d: self._tolerates(request, d)),
+            Criterion("are not in use", lambda d: not self._allocated.is_taken(results[id(d)])),
             Criterion(
                 "have enough capacity and counters left",
-                lambda d: self._stock.fits(results[id(d)]),
+                lambda d: self._allocated.fits(results[id(d)]),
             ),
         ]
         short = len(options.picks) < needed
         left = self._devices if short else [pick.device for pick in options.picks]
-        amount = count(needed, "device") if ask.count else "all matching devices, at least one"
+        amount = count(needed, "device") if request.count else "all matching devices, at least one"
         if needed > _MOST_RESULTS:
-            return f"request {ask.name} needs {needed} devices, and a claim holds {_MOST_RESULTS}"
+            return (
+                f"request {request.name} needs {needed} devices, and a claim holds {_MOST_RESULTS}"
+            )
         if len(left) < needed:
-            return f"request {ask.name} needs {amount}, but the node has {len(left) or 'none'}"
+            return f"request {request.name} needs {amount}, but the node has {len(left) or 'none'}"
         for step in steps:
             before, left = len(left), [device for device in left if step.holds(device)]
             if len(left) < needed:
-                return f"request {ask.name} needs {amount}, but {len(left)} of {before} {step.text}"
+                have = f"{len(left)} of {before} {step.text}"
+                return f"request {request.name} needs {amount}, but {have}"
         return ""
 
     def _conflict(self) -> str:
-        for wish, asks in self._requests:
-            for ask in asks:
-                for error in self._options[ask].failures.values():
-                    return _failure(wish, ask, error).cause
-        constraints = [_spelt(each) for wish in self._chosen for each in wish.constraints]
+        for spec, alternatives in self._requests:
+            for request in alternatives:
+                for error in self._options[request].failures.values():
+                    return _failure(spec, request, error).cause
+        constraints = [_spelt(each) for spec in self._chosen for each in spec.constraints]
         within = f", within {' and '.join(constraints)}" if constraints else ""
         titles = "".join(map(_title, self._chosen))
         return f"{titles}there are devices for each request, but not for all at once{within}"
@@ -311,44 +326,46 @@ def _taints(device: PublishedDevice, rules: Iterable[Object]) -> Iterator[Object
             yield rule["taint"]
 
 
-def _criteria(ask: Ask) -> list[Criterion]:
+def _criteria(request: DeviceRequest) -> list[Criterion]:
     def has_capacity(device: PublishedDevice) -> bool:
         offered = device.body.get("capacity") or {}
-        if not offered.keys() >= ask.capacity.keys():
+        if not offered.keys() >= request.capacity.keys():
             return False
         if device.body.get("allowMultipleAllocations"):
-            amounts = {name: share_of(offered[name], ask.capacity.get(name)) for name in offered}
+            amounts = {
+                name: share_of(offered[name], request.capacity.get(name)) for name in offered
+            }
         else:
-            amounts = {name: parse_quantity(amount) for name, amount in ask.capacity.items()}
+            amounts = {name: parse_quantity(amount) for name, amount in request.capacity.items()}
         return all(
             amount is not None and amount <= parse_quantity(offered[name]["value"])
             for name, amount in amounts.items()
         )
 
-    wanted = ", ".join(f"{amount} of {name}" for name, amount in ask.capacity.items())
-    return [*ask.criteria, Criterion(f"can give {wanted or 'a share'}", has_capacity)]
+    wanted = ", ".join(f"{amount} of {name}" for name, amount in request.capacity.items())
+    return [*request.criteria, Criterion(f"can give {wanted or 'a share'}", has_capacity)]
 
 
-def _result(ask: Ask, device: PublishedDevice) -> AllocationResult:
+def _result(request: DeviceRequest, device: PublishedDevice) -> AllocationResult:
     result = AllocationResult(
-        request=ask.name, driver=device.driver, pool=device.pool, device=device.name
+        request=request.name, driver=device.driver, pool=device.pool, device=device.name
     )
-    if ask.admin_access:
+    if request.admin_access:
         result["adminAccess"] = True
-    if ask.tolerations:
-        result["tolerations"] = list(ask.tolerations)
+    if request.tolerations:
+        result["tolerations"] = list(request.tolerations)
     if device.body.get("allowMultipleAllocations"):
         result["shareID"] = ""  # each share that is chosen gets its own
         for name, offered in (device.body.get("capacity") or {}).items():
-            if (share := share_of(offered, ask.capacity.get(name))) is not None:
+            if (share := share_of(offered, request.capacity.get(name))) is not None:
                 spelt = format_quantity(share, like=offered["value"])
                 result.setdefault("consumedCapacity", {})[name] = spelt
     return result
 
 
-def _broken_constraint(wish: Wish, picks: Sequence[Pick]) -> str:
+def _broken_constraint(spec: ClaimSpec, picks: Sequence[Pick]) -> str:
     """The one that the last pick breaks, if any."""
-    for constraint in wish.constraints:
+    for constraint in spec.constraints:
         if not concerns(constraint, picks[-1].result["request"]):
             continue
         name = constraint.get("matchAttribute") or constraint["distinctAttribute"]
@@ -381,9 +398,9 @@ def _spelt(constraint: Object) -> str:
     return next(f"{key}: {value}" for key, value in constraint.items() if key != "requests")
 
 
-def _title(wish: Wish) -> str:
-    return f"claim {wish.name}: " if wish.name else ""
+def _title(spec: ClaimSpec) -> str:
+    return f"claim {spec.name}: " if spec.name else ""
 
 
-def _failure(wish: Wish, ask: Ask, error: SelectorError) -> Unmet:
-    return Unmet(f"{_title(wish)}request {ask.name}: {error.cause}", error.fix)
+def _failure(spec: ClaimSpec, request: DeviceRequest, error: SelectorError) -> Unallocatable:
+    return Unallocatable(f"{_title(spec)}request {request.name}: {error.cause}", error.fix)

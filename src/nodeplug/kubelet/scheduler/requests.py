@@ -13,7 +13,7 @@ from nodeplug.model.names import dra_name, full_name
 from nodeplug.model.text import first_few
 
 
-class Unmet(NodeplugError):
+class Unallocatable(NodeplugError):
     """A claim cannot be allocated as things are."""
 
 
@@ -23,7 +23,7 @@ class Criterion(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Ask:
+class DeviceRequest:
     """One way to meet a request. Without a `count` it takes every device that matches."""
 
     name: str  # as in a result: "gpu", or "gpu/small" for a subrequest
@@ -37,10 +37,10 @@ class Ask:
 
 
 @dataclass(frozen=True, eq=False)
-class Wish:
+class ClaimSpec:
     """One claim. Each request has its alternatives, the best first."""
 
-    requests: Sequence[Sequence[Ask]]
+    requests: Sequence[Sequence[DeviceRequest]]
     constraints: Sequence[Object] = ()
     config: Sequence[Object] = ()
     name: str = ""
@@ -49,10 +49,10 @@ class Wish:
         """Configuration for alternatives that were not chosen is left out."""
         chosen = {result["request"] for result in results}
         of_classes = [
-            {**entry, "source": "FromClass", "requests": [ask.name]}
-            for asks in self.requests
-            for ask in asks
-            for entry in (ask.class_config if ask.name in chosen else ())
+            {**entry, "source": "FromClass", "requests": [request.name]}
+            for alternatives in self.requests
+            for request in alternatives
+            for entry in (request.class_config if request.name in chosen else ())
         ]
         return of_classes + [
             {**entry, "source": "FromClaim"}
@@ -68,25 +68,25 @@ class ClassTerms:
     extended_resource: str = ""
 
 
-def concerns(entry: Object, ask: str) -> bool:
+def concerns(entry: Object, request: str) -> bool:
     """Whether a constraint or a configuration is for this request or subrequest."""
     names = entry.get("requests")
-    return not names or ask in names or ask.partition("/")[0] in names
+    return not names or request in names or request.partition("/")[0] in names
 
 
-def wish_of_requests(requests: Sequence[Request]) -> Wish:
+def spec_of_requests(requests: Sequence[Request]) -> ClaimSpec:
     def opaque(request: Request, parameters: Mapping[str, object] | None) -> list[Object]:
         body = {"driver": request.driver, "parameters": dict(parameters or {})}
         return [] if parameters is None else [{"requests": [request.name], "opaque": body}]
 
-    def ask(request: Request) -> Ask:
+    def device_request(request: Request) -> DeviceRequest:
         criteria = [_of_driver(request.driver)]
         if names := set(map(dra_name, request.devices)):
             text = f"are named {first_few(sorted(names), 4)}"
             criteria.append(Criterion(text, lambda device: device.name in names))
         if request.where:
             criteria.append(Criterion("satisfy `where`", request.where))
-        return Ask(
+        return DeviceRequest(
             request.name,
             request.count,
             criteria,
@@ -97,21 +97,21 @@ def wish_of_requests(requests: Sequence[Request]) -> Wish:
         )
 
     config = [entry for request in requests for entry in opaque(request, request.config)]
-    return Wish([[ask(request)] for request in requests], config=config)
+    return ClaimSpec([[device_request(request)] for request in requests], config=config)
 
 
-def wish_of_claim(name: str, spec: Object, classes: Mapping[str, ClassTerms]) -> Wish:
-    """`spec` is valid and in v1 form. Raises Unmet for a class that does not exist."""
+def spec_of_claim(name: str, spec: Object, classes: Mapping[str, ClassTerms]) -> ClaimSpec:
+    """`spec` is valid and in v1 form. Raises Unallocatable for a class that does not exist."""
 
-    def ask(request: str, wanted: Object) -> Ask:
+    def device_request(request: str, wanted: Object) -> DeviceRequest:
         class_name = wanted["deviceClassName"]
         if class_name not in classes:
             known = first_few(sorted(classes), 8)
-            raise Unmet(
+            raise Unallocatable(
                 f"claim {name}: request {request}: there is no DeviceClass {class_name}",
                 "add it to the manifest" + (f", or use one of: {known}" if known else ""),
             )
-        return Ask(
+        return DeviceRequest(
             request,
             None if wanted.get("allocationMode") == "All" else wanted.get("count", 1),
             [*classes[class_name].criteria, *_selecting(wanted)],
@@ -122,13 +122,16 @@ def wish_of_claim(name: str, spec: Object, classes: Mapping[str, ClassTerms]) ->
         )
 
     requests = [
-        [ask(f"{request['name']}/{each['name']}", each) for each in request["firstAvailable"]]
+        [
+            device_request(f"{request['name']}/{each['name']}", each)
+            for each in request["firstAvailable"]
+        ]
         if "firstAvailable" in request
-        else [ask(request["name"], request["exactly"])]
+        else [device_request(request["name"], request["exactly"])]
         for request in list_at(spec, "devices", "requests")
     ]
     constraints, config = (list_at(spec, "devices", key) for key in ("constraints", "config"))
-    return Wish(requests, constraints, config, name)
+    return ClaimSpec(requests, constraints, config, name)
 
 
 def device_classes(

@@ -16,12 +16,12 @@ from nodeplug.kubelet.claims import (
 )
 from nodeplug.kubelet.scheduler.allocator import Pick, allocate, device_of, would_evict
 from nodeplug.kubelet.scheduler.requests import (
+    ClaimSpec,
     ClassTerms,
     Criterion,
-    Wish,
     device_classes,
-    wish_of_claim,
-    wish_of_requests,
+    spec_of_claim,
+    spec_of_requests,
 )
 from nodeplug.model.errors import ConfigError
 
@@ -67,20 +67,20 @@ class Scheduler:
         self._taint_rules |= rules
 
     async def create_allocated(self, requests: Sequence[Request], name: str) -> Claim:
-        """Creates the claim only if its devices are there, and otherwise raises Unmet."""
+        """Creates the claim only if its devices are there, and otherwise raises Unallocatable."""
         async with self._allocating:
-            wish = wish_of_requests(requests)
-            [picks] = await self._pick([wish])
+            spec = spec_of_requests(requests)
+            [picks] = await self._pick([spec])
             body = {"metadata": {"name": name}, "spec": claim_spec(requests)}
             created = await self._api.create(_KIND, body)
             try:
-                return await self._record(created, wish, picks)
+                return await self._record(created, spec, picks)
             except ApiError:
                 await self._api.delete(_KIND, name)
                 raise
 
     async def allocate_for_pod(self, claims: Sequence[Object]) -> list[Claim]:
-        """All or none, and then Unmet. One with a spec is made, and any other is looked up."""
+        """All, or Unallocatable and none. One with a spec is made, and any other is looked up."""
         async with self._allocating:
             keys = [(each["metadata"]["name"], each["metadata"]["namespace"]) for each in claims]
             bodies = {}
@@ -89,20 +89,20 @@ class Scheduler:
                     raise ConfigError(f"claim {key[0]} has been deleted", "apply it again")
                 bodies[key] = body
             classes = await self.classes()
-            wishes = {
-                key: wish_of_claim(key[0], body["spec"], classes)
+            specs = {
+                key: spec_of_claim(key[0], body["spec"], classes)
                 for key, body in bodies.items()
                 if not at(body, "status", "allocation")
             }
-            picked = await self._pick(list(wishes.values()))
+            picked = await self._pick(list(specs.values()))
             for picks in picked:
                 _refuse_the_unmodelled(picks)
                 _refuse_eviction(picks, self._taint_rules.values())
-            for (key, wish), picks in zip(wishes.items(), picked, strict=True):
+            for (key, spec), picks in zip(specs.items(), picked, strict=True):
                 if generated := "uid" not in bodies[key]["metadata"]:
                     bodies[key] = await self._api.create(_KIND, bodies[key])
                 self._generated[metadata(bodies[key])["uid"]] = generated
-                bodies[key] = (await self._record(bodies[key], wish, picks)).body
+                bodies[key] = (await self._record(bodies[key], spec, picks)).body
             return [Claim(bodies[key]) for key in keys]
 
     async def reserve(self, claim: Claim, pod_name: str, pod_uid: str) -> None:
@@ -117,14 +117,14 @@ class Scheduler:
         """
         await self._change_users(claim, lambda users: _without(users, pod_uid))
 
-    async def _pick(self, wishes: Sequence[Wish]) -> list[list[Pick]]:
+    async def _pick(self, specs: Sequence[ClaimSpec]) -> list[list[Pick]]:
         others = map(Claim, await self._api.list(_KIND))
         rules = list(self._taint_rules.values())
-        return allocate(wishes, await self.slices(), others, rules, self._minor)
+        return allocate(specs, await self.slices(), others, rules, self._minor)
 
-    async def _record(self, body: Object, wish: Wish, picks: Sequence[Pick]) -> Claim:
+    async def _record(self, body: Object, spec: ClaimSpec, picks: Sequence[Pick]) -> Claim:
         results = [pick.result for pick in picks]
-        allocation = allocation_status(results, wish.allocated_config(results), self._node_name)
+        allocation = allocation_status(results, spec.allocated_config(results), self._node_name)
         status = {"allocation": allocation}
         return Claim(await self._api.update_status(_KIND, {**body, "status": status}))
 

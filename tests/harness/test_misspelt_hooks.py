@@ -3,7 +3,7 @@ from click.testing import CliRunner
 
 from nodeplug import Device, Driver, DriverError, NetworkDriver
 from nodeplug.cli.main import main
-from nodeplug.harness.trial import refuse_slips
+from nodeplug.harness.trial import refuse_misspelt_hooks
 from nodeplug.plugin.hooks.driver import check_driver
 
 
@@ -48,12 +48,12 @@ def test_try_fails_and_serving_does_not_guess(caplog):
 )
 def test_a_method_one_slip_from_a_hook_is_refused(name, method, hook):
     with pytest.raises(DriverError, match=rf"Mine.{name} is not a hook(?s:.*)rename it to {hook},"):
-        refuse_slips(having(**{name: method}))
+        refuse_misspelt_hooks(having(**{name: method}))
 
 
 def test_so_is_one_of_a_network_driver():
     with pytest.raises(DriverError, match="rename it to detach"):
-        refuse_slips(having(NetworkDriver, detatch=lambda self, allocation, sandbox: None))
+        refuse_misspelt_hooks(having(NetworkDriver, detatch=lambda self, allocation, sandbox: None))
 
 
 @pytest.mark.parametrize(
@@ -74,4 +74,4 @@ def test_so_is_one_of_a_network_driver():
     ],
 )
 def test_a_drivers_own_names_pass(members):
-    assert refuse_slips(having(**members)) is None
+    assert refuse_misspelt_hooks(having(**members)) is None
