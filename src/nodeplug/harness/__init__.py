@@ -214,7 +214,7 @@ class ServedDriver:
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
-            self._kubelet.node.journal.fail(error)
+            self._kubelet.journal.fail(error)
 
 
 class Harness(Kubelet):
@@ -269,7 +269,7 @@ class Harness(Kubelet):
         }
         logger = logging.getLogger("nodeplug")
         if settings.get("log_level"):  # it is the whole process's, and must not reach the next test
-            self.node.cleanup.callback(logger.setLevel, logger.level)
+            self.cleanup.callback(logger.setLevel, logger.level)
         served = ServedDriver(self, driver, configure(driver, api=api, **here | settings))
         self._adopt(served, served.stop)
         await served.start(wait=False)
@@ -305,7 +305,7 @@ class Harness(Kubelet):
         self, check: Condition[T], what: str = "a condition", *, timeout: float | None = None
     ) -> T:
         """The first true result of `check`. It may look at a plugin's status or output too."""
-        return await self.node.journal.wait(check, what, self._seconds(timeout), poll=_LOOK_SECONDS)
+        return await self._wait(check, what, timeout, poll=_LOOK_SECONDS)
 
     async def reboot(self) -> None:
         """Also restarts the running plugins, which are back before pods are admitted again.
@@ -318,7 +318,7 @@ class Harness(Kubelet):
         for plugin in running:
             await (plugin.kill() if isinstance(plugin, SpawnedCommand) else plugin.stop())
         needed = [pod for pod in self.pods if pod.phase == "Running"]
-        self.node.plugins_are_back = back = asyncio.Event()
+        self._plugins_are_back = back = asyncio.Event()
         try:
             await super().reboot()
             for plugin in running:
@@ -330,12 +330,12 @@ class Harness(Kubelet):
                     for driver in {r["driver"] for claim in pod.claims for r in claim.results}:
                         await self.wait_for_driver(driver, devices=0)
         finally:
-            self.node.plugins_are_back = None
+            self._plugins_are_back = None
             back.set()
 
     def _adopt(
         self, plugin: ServedDriver | SpawnedCommand, end: Callable[[], Awaitable[None]]
     ) -> None:
         self._plugins.append(plugin)
-        self.node.journal.hindrances.append(lambda: plugin.hindrance)
-        self.node.cleanup.push_async_callback(end)
+        self.journal.hindrances.append(lambda: plugin.hindrance)
+        self.cleanup.push_async_callback(end)

@@ -235,7 +235,7 @@ async def run_trial(
         clock=DebuggerClock(),
         gates=gates,
     ) as kubelet:
-        manifest = read(manifests, kubelet.node.features).for_trying()
+        manifest = read(manifests, kubelet.features).for_trying()
         plugin = await kubelet.serve(
             driver, api=api, wait=False, device_metadata=device_metadata, dry_run=True
         )
@@ -268,12 +268,12 @@ async def _run_manifest(kubelet: Harness, trial: Trial, manifest: Manifest) -> T
         raise ConfigError("the manifest has no pod, claim or class", "add something to try")
     if (manifest.claims or manifest.templates) and all(o.api != "dra" for o in trial.offers):
         raise ConfigError("the manifest has claims, and no DRA driver runs", "add --api dra")
-    await kubelet.node.controllers.create(manifest)
+    await kubelet.controllers.create(manifest)
     for plans in rounds:
         pods = []
         for plan in plans:
             try:
-                pods.append(await kubelet.node.controllers.bind(plan))
+                pods.append(await kubelet.controllers.bind(plan))
             except (Unallocatable, ConfigError) as error:
                 failure = NodeplugError(f"pod {plan.name}: {error.cause}", error.fix)
                 waiting = Pod(plan.name, [Container("main")], namespace=plan.namespace)

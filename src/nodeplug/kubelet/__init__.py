@@ -1,7 +1,8 @@
 """The kubelet's side of both plugin APIs, for testing a plugin without a cluster.
 
-A `Kubelet` has a `Node`, which holds one `KubeletRun` at a time. It writes only below its root and
-in temporary directories, and meets `plugin` only on the wire.
+A `Kubelet` is a `Node`, which holds one run of the kubelet's `managers` at a time. Its `runtime`,
+`scheduler` and `apiserver` outlive a run. It writes only below its root and in temporary
+directories, and meets `plugin` only on the wire.
 """
 
 from nodeplug.kubelet.claims import Claim, PublishedDevice, Request

@@ -3,12 +3,12 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from nodeplug.kube.manifests import objects_in, parse_manifest, read_manifest
 from nodeplug.kube.objects import CLASS_PREFIX, Object, list_at
 from nodeplug.kubelet.apiserver.schema import CLAIM, CLASS, Features
 from nodeplug.kubelet.claims import Claim
+from nodeplug.kubelet.node import Node
 from nodeplug.kubelet.pods import ClaimUse, Container, Pod
 from nodeplug.kubelet.scheduler.manifest import (
     ContainerPlan,
@@ -20,9 +20,6 @@ from nodeplug.kubelet.scheduler.manifest import (
 )
 from nodeplug.kubelet.scheduler.requests import Unallocatable
 from nodeplug.model.errors import ConfigError
-
-if TYPE_CHECKING:
-    from nodeplug.kubelet.node import Node
 
 Source = str | os.PathLike[str] | Mapping[str, object]
 
@@ -48,7 +45,7 @@ def read(sources: Sequence[Source], features: Features) -> Manifest:
 class Controllers:
     """Namespaces and templates live here, since the embedded API server has neither."""
 
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: Node) -> None:
         self._node = node
         self._namespaces: dict[str, Object] = {}
         self._templates: dict[Key, Object] = {}
@@ -69,9 +66,9 @@ class Controllers:
             if not await self._node.api.get(CLAIM.name, name, namespace):
                 await self._node.api.create(CLAIM.name, body)
 
-    async def schedule(self, plan: PodPlan, seconds: float) -> Pod:
+    async def schedule(self, plan: PodPlan, timeout: float | None) -> Pod:
         what = f"room for pod {plan.name}"
-        return await self._node.wait_to_schedule(lambda: self.bind(plan), what, seconds)
+        return await self._node.wait_to_schedule(lambda: self.bind(plan), what, timeout)
 
     async def bind(self, plan: PodPlan) -> Pod:
         self._node.add_pod(pod := await self.place(plan))
@@ -117,7 +114,7 @@ class Controllers:
                 raise ConfigError(
                     f"claim {name} exists with another spec", "delete it, or use another name"
                 )
-        taken = [(pod.namespace, pod.name) for pod in self._node.pods.values()]
+        taken = [(pod.namespace, pod.name) for pod in self._node.pods]
         for plan in manifest.pods:
             if (plan.namespace, plan.name) in taken:
                 raise ConfigError(f"pod {plan.name} exists already", "use another name")
@@ -155,7 +152,7 @@ class Controllers:
     async def _classes_of_resources(self, plan: PodPlan) -> dict[str, str]:
         """For the extended resources that DRA provides, since no device plugin does."""
         names = {name for each in plan.containers for name in each.resources}
-        names -= self._node.run.devices.plugins.resources.keys() if self._node.run else set()
+        names -= self._node.resources.keys()
         if not (names and self._node.features.gates.get("DRAExtendedResource")):
             return {}
         classes = await self._node.scheduler.classes()

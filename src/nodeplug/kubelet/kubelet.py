@@ -1,34 +1,32 @@
-"""The embedded kubelet as a test sees it: plugins, claims and pods, and waiting for them."""
+"""The embedded kubelet as a test sees it: plugins, claims and pods, and waiting for them.
+
+Each method asks the node for a change, and then waits for the journal to show its outcome. So a
+test needs no sleep, and a timeout can say what stood in the way.
+"""
 
 import functools
 import math
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from nodeplug.host.clock import SkippingClock
-from nodeplug.kube import releases
 from nodeplug.kube.objects import Object
-from nodeplug.kubelet.apiserver import ApiServer
 from nodeplug.kubelet.claims import Claim, Request, as_requests, published_devices
-from nodeplug.kubelet.controllers import Source, read
+from nodeplug.kubelet.controllers import Controllers, Source, read
 from nodeplug.kubelet.errors import PodError
 from nodeplug.kubelet.journal import Condition, Event
 from nodeplug.kubelet.managers.device_plugins import ResourceState
 from nodeplug.kubelet.managers.dra_plugins import DriverState
 from nodeplug.kubelet.managers.pod_workers import UNPREPARE_FAILED
-from nodeplug.kubelet.node import Node, OfNode, settle
+from nodeplug.kubelet.node import Node
 from nodeplug.kubelet.pods import ClaimUse, Container, Pod
-from nodeplug.kubelet.runtime.cri import CriRuntime
-from nodeplug.kubelet.runtime.nri import NriRuntime
 from nodeplug.model.errors import ConfigError
 
 T = TypeVar("T")
 
 
-class Kubelet:
+class Kubelet(Node):
     """A kubelet's plugin machinery with a private API server. Use it with `async with`.
 
     Without `root` it works in a temporary directory. `dra=False` turns the kubelet's feature gate
@@ -38,129 +36,36 @@ class Kubelet:
     the container runtime.
     """
 
-    version = OfNode[releases.Release]()
-    dra = OfNode[bool]()
-    root = OfNode[Path]()
-    plugin_directory = OfNode[Path]()
-    registry_directory = OfNode[Path]()
-    cdi_directory = OfNode[Path]()
-    kubeconfig = OfNode[Path]()
-    host_root = OfNode[Path | None]()
-    node_name = OfNode[str]()
-    boot_id = OfNode[str]()
-    clock = OfNode[SkippingClock]()
-    api = OfNode[ApiServer]()
-    nri = OfNode[NriRuntime]()
-    runtime = OfNode[CriRuntime]()
+    @functools.cached_property
+    def controllers(self) -> Controllers:
+        return Controllers(self)
 
-    def __init__(
-        self,
-        root: str | os.PathLike[str] | None = None,
-        *,
-        kubernetes: str = releases.DEFAULT,
-        dra: bool | None = None,
-        api_server: Literal["embedded", "real"] | None = "embedded",
-        wiping_delay: float = 30,
-        node_name: str = "node-1",
-        host_root: str | os.PathLike[str] | None = "/",
-        clock: SkippingClock | None = None,
-        timeout: float = 10,
-        gates: Mapping[str, bool] | None = None,
-        cdi: bool = True,
-    ) -> None:
-        self.node = Node(
-            root, kubernetes, dra, api_server, wiping_delay, node_name, host_root, clock, gates
-        )
-        self.runtime.cdi = cdi
-        self.timeout = timeout
-
-    async def __aenter__(self) -> Self:
-        try:
-            await self.node.set_up()
-            await self.start()
-        except BaseException:
-            await self.node.cleanup.aclose()
-            raise
+    @property
+    def node(self) -> Self:
         return self
-
-    async def __aexit__(self, kind: object, *exception: object) -> None:
-        await self.node.cleanup.aclose()
-        if kind is None:
-            self.node.journal.raise_failure()
-
-    async def start(self) -> None:
-        """Start the kubelet after `stop`. It deletes device plugins' sockets and wipes slices."""
-        await self.node.start_kubelet()
-
-    async def stop(self) -> None:
-        """Stop the kubelet alone. The API server and the containers run on."""
-        await self.node.stop_kubelet()
-
-    async def restart(self) -> None:
-        await self.stop()
-        await self.start()
-
-    async def reboot(self) -> None:
-        """Restart, losing all containers and CDI specs and taking a new boot ID."""
-        await self.stop()
-        self.node.lose_power()
-        await self.start()
-
-    async def drop_connections(self) -> None:
-        """Close every connection to a plugin, and touch no file."""
-        if self.node.run:
-            await self.node.run.drop_connections()
-            await settle()
-
-    async def advance(self, seconds: float) -> None:
-        """Move the clock. Each timer that is then due fires once; wait for what follows from it."""
-        await self.node.advance(seconds)
-
-    @property
-    def running(self) -> bool:
-        return self.node.run is not None
-
-    @property
-    def resources(self) -> dict[str, ResourceState]:
-        """The extended resources of device plugins, by name."""
-        return dict(self.node.run.devices.plugins.resources) if self.node.run else {}
-
-    @property
-    def drivers(self) -> dict[str, DriverState]:
-        """The registered DRA drivers, by name."""
-        dra = self.node.run and self.node.run.dra
-        return dict(dra.plugins.drivers) if dra else {}
-
-    @property
-    def pods(self) -> list[Pod]:
-        return list(self.node.pods.values())
 
     @property
     def events(self) -> list[Event]:
         """The latest 10,000, oldest first."""
-        return self.node.journal.events
+        return self.journal.events
 
     @property
     def pending_calls(self) -> list[Event]:
         """The calls that plugins have not answered yet, streams aside."""
-        return list(self.node.journal.pending_calls.values())
+        return list(self.journal.pending_calls.values())
 
     def health(self, driver: str) -> dict[tuple[str, str], str]:
         """Healthy, Unhealthy or Unknown, by pool and device, as a DRA driver reported it."""
-        dra = self.node.run and self.node.run.dra
+        dra = self.run and self.run.dra
         return dra.plugins.health.read(driver) if dra else {}
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call `callback` with each event as it happens. Returns a function that ends that."""
-        return self.node.journal.subscribe(callback)
+        return self.journal.subscribe(callback)
 
     def mark(self) -> int:
         """This moment, for `wait_for_event(after=...)`."""
-        return self.node.journal.count
-
-    async def slices(self, driver: str | None = None) -> list[Object]:
-        """The node's ResourceSlices, in their v1 form."""
-        return await self.node.slices(driver)
+        return self.journal.count
 
     async def wait_until(
         self, check: Condition[T], what: str = "a condition", *, timeout: float | None = None
@@ -183,7 +88,7 @@ class Kubelet:
 
         def find() -> Event | None:
             nonlocal seen
-            for event in self.node.journal.since(seen):
+            for event in self.journal.since(seen):
                 seen = event.number
                 named = plugin in (None, event.plugin) and call in (None, event.call)
                 if event.kind == kind and named and (where is None or where(event)):
@@ -249,10 +154,11 @@ class Kubelet:
     ) -> Claim:
         """Allocate a claim, once its devices are free. Give Requests, or the arguments of one."""
         wanted = as_requests(requests, options)
-        scheduler, claim_name = self.node.scheduler, name or _fresh_name("claim")
         what = " and ".join(f"{r.count} free, matching devices of {r.driver}" for r in wanted)
-        attempt = functools.partial(scheduler.create_allocated, wanted, claim_name)
-        return await self.node.wait_to_schedule(attempt, what, self._seconds(timeout))
+        attempt = functools.partial(
+            self.scheduler.create_allocated, wanted, name or _fresh_name("claim")
+        )
+        return await self.wait_to_schedule(attempt, what, timeout)
 
     async def apply(
         self, *manifests: Source, wait: bool = True, timeout: float | None = None
@@ -261,10 +167,9 @@ class Kubelet:
 
         Each manifest is a path, YAML of several lines, or one object as a dictionary.
         """
-        manifest = read(manifests, self.node.features)
-        await self.node.controllers.create(manifest)
-        seconds = self._seconds(timeout)
-        pods = [await self.node.controllers.schedule(plan, seconds) for plan in manifest.pods]
+        manifest = read(manifests, self.features)
+        await self.controllers.create(manifest)
+        pods = [await self.controllers.schedule(plan, timeout) for plan in manifest.pods]
         return [await self.wait_for_pod(pod, timeout=timeout) if wait else pod for pod in pods]
 
     async def delete_claim(self, claim: Claim) -> None:
@@ -273,7 +178,7 @@ class Kubelet:
 
     async def reserve(self, claim: Claim, pod_name: str, pod_uid: str) -> None:
         """Add to `reservedFor`, before calling a driver directly. Pods do this by themselves."""
-        await self.node.scheduler.reserve(claim, pod_name, pod_uid)
+        await self.scheduler.reserve(claim, pod_name, pod_uid)
 
     async def create_pod(
         self,
@@ -295,20 +200,20 @@ class Kubelet:
         if resources or claims or not containers:
             containers = [*containers, Container("main", resources or {}, claims=claims)]
         if any(container.sidecar for container in containers):
-            self.node.require_sidecars()
+            self.require_sidecars()
         pod = Pod(name or _fresh_name("pod"), containers, numa, host_network=host_network)
-        self.node.refuse_a_namesake(pod)
+        self._refuse_a_namesake(pod)
         try:
             for claim in pod.claims:
                 await self.reserve(claim, pod.name, pod.uid)
             if schedule and pod.demand:
                 what = " and ".join(f"{count} free {name}" for name, count in pod.demand.items())
-                await self._wait_for_supply(lambda: self.node.fits(pod), what, timeout)
-            self.node.refuse_a_namesake(pod)  # one may have come meanwhile
+                await self._wait_for_supply(lambda: self.fits(pod), what, timeout)
+            self._refuse_a_namesake(pod)  # one may have come meanwhile
         except BaseException:
-            await self.node.remove_pod(pod)  # which frees its reservations
+            await self.remove_pod(pod)  # which frees its reservations
             raise
-        self.node.add_pod(pod)
+        self.add_pod(pod)
         return pod
 
     async def run_pod(
@@ -353,7 +258,7 @@ class Kubelet:
 
     async def retry_pod(self, pod: Pod, *, timeout: float | None = None) -> Pod:
         """Try to start it again now, not at the kubelet's next sync. A rejection is final."""
-        self.node.sync_pod(pod)
+        self._sync_pod(pod)
         return await self.wait_for_pod(pod, timeout=timeout)
 
     async def restart_container(
@@ -380,15 +285,15 @@ class Kubelet:
                 f"the grace period is {grace} s", "give it 0 or more seconds, with force=True"
             )
         pod.deleted = True
-        if pod.uid not in self.node.pods:
+        if pod.uid not in self.bound:
             return
         if grace and pod.has_sandbox:
-            self.node.run_on(pod, grace)
-        self.node.sync_pod(pod)
+            self._run_on(pod, grace)
+        self._sync_pod(pod)
         if force or not pod.active:
-            await self.node.remove_pod(pod)
+            await self.remove_pod(pod)
         else:
-            await self._wait_for_end(pod, lambda: pod.uid not in self.node.pods, "go", timeout)
+            await self._wait_for_end(pod, lambda: pod.uid not in self.bound, "go", timeout)
 
     async def finish_pod(self, pod: Pod, *, timeout: float | None = None) -> None:
         """Its containers exit, as a Job's do. It stays, Succeeded, until it is deleted."""
@@ -396,7 +301,7 @@ class Kubelet:
             raise ConfigError(f"pod {pod.name} is not running", "finish one that run_pod returned")
         pod.finished = True
         pod.stop_containers()
-        self.node.sync_pod(pod)
+        self._sync_pod(pod)
         await self._wait_for_end(pod, lambda: not pod.active, "finish", timeout)
 
     async def _wait_for_end(
@@ -406,15 +311,6 @@ class Kubelet:
         await self._wait(lambda: ended() or pod.reason == UNPREPARE_FAILED, what, timeout)
         if not ended():
             raise PodError(pod)
-
-    async def _wait(self, check: Condition[T], what: str, timeout: float | None) -> T:
-        return await self.node.journal.wait(check, what, self._seconds(timeout))
-
-    async def _wait_for_supply(self, check: Condition[T], what: str, timeout: float | None) -> T:
-        return await self.node.wait_for_supply(check, what, self._seconds(timeout))
-
-    def _seconds(self, timeout: float | None) -> float:
-        return self.timeout if timeout is None else timeout
 
 
 def _fresh_name(kind: str) -> str:

@@ -1,4 +1,8 @@
-"""The machine around the kubelet: all that is still there when the kubelet has stopped."""
+"""The machine around the kubelet: all that is still there when the kubelet has stopped.
+
+Each start makes a new `KubeletRun`, which learns of the past only what a real kubelet would: its
+checkpoints, the pods that are bound to the node, and the containers that still run.
+"""
 
 import asyncio
 import contextlib
@@ -10,7 +14,7 @@ import uuid
 from collections import ChainMap
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Literal, Self, TypeVar
 
 from nodeplug.host import layout
 from nodeplug.host.clock import SkippingClock
@@ -21,10 +25,11 @@ from nodeplug.kubelet import apiserver
 from nodeplug.kubelet.apiserver import ApiError, ApiServer, Change
 from nodeplug.kubelet.apiserver.base import reusable_identity
 from nodeplug.kubelet.apiserver.schema import Features
-from nodeplug.kubelet.controllers import Controllers
 from nodeplug.kubelet.errors import WaitTimeout
 from nodeplug.kubelet.journal import Condition, Journal
 from nodeplug.kubelet.managers.context import KubeletContext, Tasks
+from nodeplug.kubelet.managers.device_plugins import ResourceState
+from nodeplug.kubelet.managers.dra_plugins import DriverState
 from nodeplug.kubelet.managers.process import KubeletRun
 from nodeplug.kubelet.pods import Pod
 from nodeplug.kubelet.runtime.cri import CriRuntime
@@ -44,20 +49,24 @@ _SETTLING_TURNS = 20  # of the event loop: enough for a timer to wake a task, an
 
 
 class Node:
-    """Directories, API server, clock, pods and journal. `run` is the kubelet, while it runs."""
+    """The base of `Kubelet`, which explains its arguments. `run` is the kubelet, while it runs."""
 
     def __init__(
         self,
-        root: str | os.PathLike[str] | None,
-        kubernetes: str,
-        dra: bool | None,
-        api_server: str | None,
-        wiping_delay: float,
-        node_name: str,
-        host_root: str | os.PathLike[str] | None,
-        clock: SkippingClock | None,
-        gates: Mapping[str, bool] | None,
+        root: str | os.PathLike[str] | None = None,
+        *,
+        kubernetes: str = releases.DEFAULT,
+        dra: bool | None = None,
+        api_server: Literal["embedded", "real"] | None = "embedded",
+        wiping_delay: float = 30,
+        node_name: str = "node-1",
+        host_root: str | os.PathLike[str] | None = "/",
+        clock: SkippingClock | None = None,
+        timeout: float = 10,
+        gates: Mapping[str, bool] | None = None,
+        cdi: bool = True,
     ) -> None:
+        self.timeout = timeout
         self.version = releases.Release.parse(kubernetes)
         self.dra = _dra_gate(dra, self.version, api_server)
         if api_server not in ("embedded", "real", None):
@@ -83,14 +92,14 @@ class Node:
         self.journal = Journal(self.clock)
         self.journal.hindrances.append(lambda: "" if self.run else "the kubelet is stopped")
         self.nri = NriRuntime(self.root, self.clock, self.journal)
-        self.pods: dict[str, Pod] = {}
+        self.bound: dict[str, Pod] = {}  # by UID
         self._terminating: dict[str, Pod] = {}  # force-deleted, and still running
         self._grace_periods = Tasks(self.journal.fail)
-        self.runtime = CriRuntime(self.root, ChainMap(self.pods, self._terminating))
+        self.runtime = CriRuntime(self.root, ChainMap(self.bound, self._terminating))
+        self.runtime.cdi = cdi
         self.run: KubeletRun | None = None
-        self.controllers = Controllers(self)
         self.cleanup = contextlib.AsyncExitStack()
-        self.plugins_are_back: asyncio.Event | None = None  # if given, a start's pods wait for it
+        self._plugins_are_back: asyncio.Event | None = None  # if given, a start's pods wait for it
         self._wiping_delay = wiping_delay
         self._api_kind = api_server
         self._api: ApiServer | None = None
@@ -116,19 +125,49 @@ class Node:
             )
         return self._scheduler
 
-    async def set_up(self) -> None:
-        """All but the kubelet. Closing `cleanup` undoes it, also after a failure."""
-        self._refuse_a_live_kubelet()
-        if self._private:
-            self.root.mkdir(mode=0o700)
-            self.cleanup.callback(shutil.rmtree, self.root, ignore_errors=True)
-        self._make_directories()
-        await self._start_runtime()
-        await self._start_api_server()
-        self.cleanup.push_async_callback(self._shut_down)
-        await self.nri.start()
+    @property
+    def running(self) -> bool:
+        return self.run is not None
 
-    async def start_kubelet(self) -> None:
+    @property
+    def resources(self) -> dict[str, ResourceState]:
+        """The extended resources of device plugins, by name."""
+        return dict(self.run.devices.plugins.resources) if self.run else {}
+
+    @property
+    def drivers(self) -> dict[str, DriverState]:
+        """The registered DRA drivers, by name."""
+        dra = self.run and self.run.dra
+        return dict(dra.plugins.drivers) if dra else {}
+
+    @property
+    def pods(self) -> list[Pod]:
+        return list(self.bound.values())
+
+    async def __aenter__(self) -> Self:
+        try:
+            self._refuse_a_live_kubelet()
+            if self._private:
+                self.root.mkdir(mode=0o700)
+                self.cleanup.callback(shutil.rmtree, self.root, ignore_errors=True)
+            self._make_directories()
+            await self._start_runtime()
+            await self._start_api_server()
+            self.cleanup.push_async_callback(self._shut_down)
+            await self.nri.start()
+            await self.start()
+        except BaseException:
+            await self.cleanup.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, kind: object, *exception: object) -> None:
+        await self.cleanup.aclose()
+        if kind is None:
+            self.journal.raise_failure()
+
+    async def start(self) -> None:
+        """Start the kubelet after `stop`. It deletes device plugins' sockets and wipes slices."""
         async with self._switching:
             if self.run:
                 return
@@ -143,40 +182,56 @@ class Node:
                 raise
             self.journal.emit("started", message=f"Kubernetes {self.version}")
 
-    async def stop_kubelet(self) -> None:
+    async def stop(self) -> None:
+        """Stop the kubelet alone. The API server and the containers run on."""
         async with self._switching:
             if run := self.run:
                 self.run = None
                 await run.stop()
                 self.journal.emit("stopped")
 
-    async def slices(self, driver: str | None) -> list[Object]:
-        return await self._scheduler.slices(driver) if self._scheduler else []
+    async def restart(self) -> None:
+        await self.stop()
+        await self.start()
 
-    async def advance(self, seconds: float) -> None:
-        if not 0 <= seconds < math.inf:
-            raise ConfigError(f"the clock cannot move by {seconds} s", "give it 0 or more seconds")
-        if self.run:
-            await self.run.catch_up()
-        await settle()
-        self.clock.advance(seconds)
-        await settle()
-        self.journal.wake()
-
-    def lose_power(self) -> None:
+    async def reboot(self) -> None:
+        """Restart, losing all containers and CDI specs and taking a new boot ID."""
+        await self.stop()
         self.boot_id = str(uuid.uuid4())
         self.nri.lose_sandboxes()
         for spec in self.cdi_directory.glob("*"):
             remove(spec)
         while self._terminating:
             self._terminating.popitem()[1].stop_containers()
-        for pod in self.pods.values():
+        for pod in self.bound.values():
             pod.stop_containers()
             if pod.active:
                 pod.phase, pod.reason, pod.message = "Pending", "", ""
+        await self.start()
 
-    def refuse_a_namesake(self, pod: Pod) -> None:
-        if any((p.namespace, p.name) == (pod.namespace, pod.name) for p in self.pods.values()):
+    async def drop_connections(self) -> None:
+        """Close every connection to a plugin, and touch no file."""
+        if self.run:
+            await self.run.drop_connections()
+            await _settle()
+
+    async def slices(self, driver: str | None = None) -> list[Object]:
+        """The node's ResourceSlices, in their v1 form."""
+        return await self._scheduler.slices(driver) if self._scheduler else []
+
+    async def advance(self, seconds: float) -> None:
+        """Move the clock. Each timer that is then due fires once; wait for what follows from it."""
+        if not 0 <= seconds < math.inf:
+            raise ConfigError(f"the clock cannot move by {seconds} s", "give it 0 or more seconds")
+        if self.run:
+            await self.run.catch_up()
+        await _settle()
+        self.clock.advance(seconds)
+        await _settle()
+        self.journal.wake()
+
+    def _refuse_a_namesake(self, pod: Pod) -> None:
+        if any((p.namespace, p.name) == (pod.namespace, pod.name) for p in self.bound.values()):
             raise ConfigError(f"pod {pod.name} exists already", "delete it, or use another name")
 
     def require_sidecars(self) -> None:
@@ -184,27 +239,25 @@ class Node:
             raise ConfigError(f"Kubernetes {self.version} has no sidecars", "choose 1.29 or newer")
 
     def fits(self, pod: Pod) -> bool:
-        others = (other.demand for other in self.pods.values() if other.active)
+        others = (other.demand for other in self.bound.values() if other.active)
         total = sum(others, pod.demand)
-        resources = self.run.devices.plugins.resources if self.run else {}
+        resources = self.resources
         return all(
             name in resources and resources[name].allocatable >= total[name] for name in pod.demand
         )
 
-    async def wait_for_supply(self, check: Condition[T], what: str, seconds: float) -> T:
+    async def _wait_for_supply(self, check: Condition[T], what: str, timeout: float | None) -> T:
         """A timeout also says what is on offer, since the cause is often a misspelt name."""
         try:
-            return await self.journal.wait(check, what, seconds)
+            return await self._wait(check, what, timeout)
         except WaitTimeout as error:
-            resources = self.run.devices.plugins.resources if self.run else {}
-            drivers = self.run.dra.plugins.drivers if self.run and self.run.dra else {}
-            offers = [f"{r.name} ({r.allocatable} healthy)" for r in resources.values()]
-            offers += [f"DRA driver {name}" for name in drivers]
+            offers = [f"{r.name} ({r.allocatable} healthy)" for r in self.resources.values()]
+            offers += [f"DRA driver {name}" for name in self.drivers]
             known = printable(", ".join(offers)) or "no plugin"
             raise WaitTimeout(f"{error.cause}; the kubelet knows {known}") from None
 
     async def wait_to_schedule(
-        self, attempt: Callable[[], Awaitable[T]], what: str, seconds: float
+        self, attempt: Callable[[], Awaitable[T]], what: str, timeout: float | None
     ) -> T:
         """Until `attempt` raises no Unallocatable. A timeout says why the last one did."""
         last: Unallocatable | None = None
@@ -218,25 +271,25 @@ class Node:
                 return None
 
         try:
-            return await self.wait_for_supply(once, what, seconds)
+            return await self._wait_for_supply(once, what, timeout)
         except WaitTimeout as error:
             if last is None:
                 raise
             raise WaitTimeout(f"{error.cause}; {printable(last.cause)}", last.fix) from last
 
     def add_pod(self, pod: Pod) -> None:
-        self.pods[pod.uid] = pod
+        self.bound[pod.uid] = pod
         self.journal.emit("pod", message=f"{pod.name} Pending")
         if self.run:
             self.run.workers.add(pod)
 
-    def sync_pod(self, pod: Pod) -> None:
+    def _sync_pod(self, pod: Pod) -> None:
         if pod.phase != "Failed":
             pod.reason = pod.message = ""
         if self.run:
             self.run.workers.wake(pod)
 
-    def run_on(self, pod: Pod, seconds: float) -> None:
+    def _run_on(self, pod: Pod, seconds: float) -> None:
         """The runtime keeps a force-deleted pod's containers, whatever becomes of the kubelet."""
 
         async def stop_later() -> None:
@@ -245,7 +298,7 @@ class Node:
             await self.nri.stop_sandbox(pod)
             if self._terminating.pop(pod.uid, None):
                 self.journal.emit("pod", message=f"{pod.name} stopped")
-                self.sync_pod(pod)
+                self._sync_pod(pod)
 
         self._terminating[pod.uid] = pod
         self._grace_periods.spawn(stop_later())
@@ -271,15 +324,21 @@ class Node:
                     await self._scheduler.release(claim, pod.uid)
 
     def _forget(self, pod: Pod) -> None:
-        if self.pods.pop(pod.uid, None):
+        if self.bound.pop(pod.uid, None):
             self.journal.emit("pod", message=f"{pod.name} deleted")
 
+    async def _wait(
+        self, check: Condition[T], what: str, timeout: float | None, poll: float | None = None
+    ) -> T:
+        seconds = self.timeout if timeout is None else timeout
+        return await self.journal.wait(check, what, seconds, poll)
+
     async def _before_first_admission(self) -> None:
-        back = self.plugins_are_back
+        back = self._plugins_are_back
         await (back.wait() if back else self.clock.sleep(_FIRST_ADMISSION_SECONDS))
 
     async def _shut_down(self) -> None:
-        await self.stop_kubelet()
+        await self.stop()
         await self._grace_periods.close()
         await self.nri.stop()
         self.nri.lose_sandboxes()
@@ -366,25 +425,12 @@ class Node:
             nri=self.nri,
             runtime=self.runtime,
             tasks=Tasks(self.journal.fail),
-            pods=self.pods,
+            pods=self.bound,
             advertised=self._advertised,
             terminating=self._terminating,
             release_pod=self._release_pod,
             before_first_admission=self._before_first_admission,
         )
-
-
-class OfNode(Generic[T]):
-    """An attribute that stands for the one of the same name on its owner's `node`."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, owner: Any, kind: type) -> T:
-        return cast(T, self if owner is None else getattr(owner.node, self._name))
-
-    def __set__(self, owner: Any, value: T) -> None:
-        setattr(owner.node, self._name, value)
 
 
 def _dra_gate(wanted: bool | None, version: releases.Release, api_server: str | None) -> bool:
@@ -422,6 +468,6 @@ def _private_root() -> Path:
     return Path(parent).resolve() / f"np{os.urandom(4).hex()}"
 
 
-async def settle() -> None:
+async def _settle() -> None:
     for _ in range(_SETTLING_TURNS):
         await asyncio.sleep(0)
