@@ -183,8 +183,7 @@ def test_a_cdi_class_of_one_letter(cluster):
         path.unlink()
 
 
-def test_what_only_time_tells_a_gone_driver_and_unset_binding_conditions(cluster):
-    """Both at once, since each takes 30 s."""
+def test_what_only_time_tells_a_gone_driver_and_unset_binding_conditions(cluster, tmp_path):
     driver = start_driver(cluster)
     cluster.wait_pod(ending := cluster.start_pod(claims=["thing"]))
     late = "late.example.com"
@@ -202,11 +201,17 @@ def test_what_only_time_tells_a_gone_driver_and_unset_binding_conditions(cluster
     cluster.delete("Pod", ending, wait=False)
     assert "Attached of" in first(doctor(cluster, "--pod", unbound), "binding-conditions-pending")
 
-    time.sleep(30)  # the rule's own threshold
+    def a_minute_later():
+        doctor(cluster, "--save", saved := tmp_path / "facts.json")
+        document = json.loads(saved.read_text())
+        document["facts"]["time"] += 60
+        saved.write_text(json.dumps(document))
+        return doctor(cluster, "--from", saved)
+
     expected = {"binding-conditions-pending", "unprepare-stuck"}
-    wait_for(lambda: set(ids(doctor(cluster))) == expected, "both to be found", 30)
+    wait_for(lambda: set(ids(a_minute_later())) == expected, "both to be found", 60)
     cluster.delete("Pod", unbound)
-    assert f"{DRIVER} is gone from the node" in first(doctor(cluster), "unprepare-stuck")
+    assert f"{DRIVER} is gone from the node" in first(a_minute_later(), "unprepare-stuck")
     cluster.delete("Pod", ending, force=True)
 
 
