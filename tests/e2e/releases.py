@@ -28,9 +28,9 @@ class Release:
     def helm(self, command, *args, values=None):
         return helm(command, self.name, *args, f"--namespace={NAMESPACE}", values=values)
 
-    def apply(self, values, *flags, chart=CHART):
+    def apply(self, values, *flags):
         """Helm's output, with the chart's notes."""
-        return self.helm("upgrade", chart, "--install", *flags, values=values)
+        return self.helm("upgrade", CHART, "--install", *flags, values=values)
 
     def pods(self):
         selector = f"app.kubernetes.io/instance={self.name}"

@@ -1,8 +1,3 @@
-{{/*
-`helm upgrade --reuse-values` brings the older chart's defaults, not ours. So the templates
-read each value that the first release lacked as `(.Values.group).key`, or with a default.
-*/}}
-
 {{- define "nodeplug.name" -}}
 {{- $name := contains "nodeplug" .Release.Name | ternary .Release.Name (print .Release.Name "-nodeplug") -}}
 {{- $name | trunc 63 | trimSuffix "-" -}}
@@ -31,7 +26,7 @@ labels:
 {{- end -}}
 
 {{- define "nodeplug.account" -}}
-{{ (.Values.serviceAccount).name | default (include "nodeplug.name" .) }}
+{{ .Values.serviceAccount.name | default (include "nodeplug.name" .) }}
 {{- end -}}
 
 {{- define "nodeplug.api" -}}
@@ -51,7 +46,7 @@ labels:
 {{- end -}}
 {{- if not (or $resources .Values.driver.target) -}}
 {{- fail "There is nothing to offer. List `devices`, or set `driver.target`." -}}
-{{- else if and (not $resources) (eq $default "dra") (dig "create" true (.Values.deviceClasses | default dict)) -}}
+{{- else if and (not $resources) (eq $default "dra") .Values.deviceClasses.create -}}
 {{- fail "No claim could name the driver's devices. List `driver.resources`, so that each gets a DeviceClass, or set `deviceClasses.create: false` and make your own." -}}
 {{- end -}}
 {{- $plain := get $names "device-plugin" -}}
@@ -70,11 +65,11 @@ labels:
 {{- fail "The agent takes no `driver.options`. Set `driver.target`, or remove them." -}}
 {{- else if and .Values.driver.deviceMetadata (not $dra) -}}
 {{- fail "Only DRA has metadata files. Set `api: dra`, or remove `driver.deviceMetadata`." -}}
-{{- else if and (.Values.nri).enabled (not (and $dra .Values.driver.target)) -}}
+{{- else if and .Values.nri.enabled (not (and $dra .Values.driver.target)) -}}
 {{- fail "`nri.enabled` is for a NetworkDriver under DRA. Set `driver.target` and `api: dra`." -}}
-{{- else if and (.Values.nri).enabled (eq (toString .Values.nri.propagation) "Bidirectional") (not (.Values.securityContext).privileged) -}}
+{{- else if and .Values.nri.enabled (eq (toString .Values.nri.propagation) "Bidirectional") (not (.Values.securityContext).privileged) -}}
 {{- fail "Only a privileged container can have `nri.propagation: Bidirectional`. Set `securityContext.privileged` and `allowPrivilegeEscalation`." -}}
-{{- else if not (or (dig "create" true (.Values.serviceAccount | default dict)) .Values.serviceAccount.name) -}}
+{{- else if not (or .Values.serviceAccount.create .Values.serviceAccount.name) -}}
 {{- fail "With `serviceAccount.create: false`, set `serviceAccount.name`." -}}
 {{- end -}}
 {{- end -}}
@@ -83,9 +78,8 @@ labels:
 {{- define "nodeplug.deviceClasses" -}}
 {{- $kubernetes := .Capabilities.KubeVersion.Version -}}
 {{- $version := print "resource.k8s.io/" (semverCompare "<1.34-0" $kubernetes | ternary "v1beta1" "v1") -}}
-{{- $settings := .Values.deviceClasses | default dict -}}
-{{- $create := dig "create" true $settings -}}
-{{- $asked := dig "extendedResourceName" "auto" $settings | toString -}}
+{{- $create := .Values.deviceClasses.create -}}
+{{- $asked := dig "extendedResourceName" "auto" .Values.deviceClasses | toString -}}
 {{- $extended := or (eq $asked "true") (and (eq $asked "auto") (semverCompare ">=1.36-0" $kubernetes)) -}}
 {{- $classes := list -}}
 {{- range (include "nodeplug.offer" . | fromJson).claimed -}}

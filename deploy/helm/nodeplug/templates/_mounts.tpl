@@ -39,7 +39,7 @@ mount for each distribution would fail or leave a stray directory on all the oth
 {{- end -}}
 {{- $mount := dict "name" "runtime" "path" (print "/host" $directory) "host" $directory "readOnly" true "exists" true -}}
 {{- /* A network driver could not remove a namespace that stayed mounted here. */ -}}
-{{- $wanted = append $wanted (merge $mount (empty (.Values.nri).enabled | ternary (dict "submounts" true) (dict "propagation" "HostToContainer"))) -}}
+{{- $wanted = append $wanted (merge $mount (empty .Values.nri.enabled | ternary (dict "submounts" true) (dict "propagation" "HostToContainer"))) -}}
 {{- end -}}
 {{- if not .Values.driver.target -}}
 {{- /* A pod's own sysfs hides the host's network interfaces. */ -}}
@@ -52,10 +52,10 @@ mount for each distribution would fail or leave a stray directory on all the oth
 {{- $wanted = append $wanted (dict "name" "vendor-cdi" "path" "/etc/cdi" "readOnly" true) -}}
 {{- end -}}
 {{- end -}}
-{{- if (.Values.nri).enabled -}}
+{{- if .Values.nri.enabled -}}
 {{- /* The directory, as the runtime makes its socket anew at each start. */ -}}
 {{- $wanted = append $wanted (dict "name" "nri" "path" "/var/run/nri" "host" .Values.nri.directory) -}}
-{{- $wanted = append $wanted (dict "name" "netns" "path" (.Values.nri.namespaces | default "/var/run/netns") "propagation" (.Values.nri.propagation | default "HostToContainer")) -}}
+{{- $wanted = append $wanted (dict "name" "netns" "path" .Values.nri.namespaces "propagation" (.Values.nri.propagation | default "HostToContainer")) -}}
 {{- end -}}
 
 {{- $mounts := list -}}

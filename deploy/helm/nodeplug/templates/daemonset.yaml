@@ -2,7 +2,7 @@
 {{- include "nodeplug.check" . }}
 {{- $storage := include "nodeplug.storage" . | fromJson }}
 {{- $image := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
-{{- $surge := not (or $offer.devicePlugin .Values.hostNetwork (.Values.nri).enabled (semverCompare "<1.33-0" .Capabilities.KubeVersion.Version)) }}
+{{- $surge := not (or $offer.devicePlugin .Values.hostNetwork .Values.nri.enabled (semverCompare "<1.33-0" .Capabilities.KubeVersion.Version)) }}
 {{- /* Beside the device plugin that it replaces, a DRA driver would offer the same devices. */}}
 {{- with and $surge (lookup "apps/v1" "DaemonSet" .Release.Namespace (include "nodeplug.name" .)) }}
 {{- range .spec.template.spec.volumes }}
@@ -38,7 +38,7 @@ spec:
       serviceAccountName: {{ include "nodeplug.account" . }}
       # The API server fills in this old name of the field, and it would outlast a rollback.
       serviceAccount: {{ include "nodeplug.account" . }}
-      automountServiceAccountToken: {{ or $offer.dra (not (empty (.Values.rbac).extraRules)) }}
+      automountServiceAccountToken: {{ or $offer.dra (not (empty .Values.rbac.extraRules)) }}
       enableServiceLinks: false
       {{- range $key := list "priorityClassName" "hostNetwork" "hostPID" "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
       {{- with get $.Values $key }}

@@ -1,8 +1,8 @@
-{{- if (.Values.prometheusRule).enabled }}
+{{- if .Values.prometheusRule.enabled }}
 {{- /* A DaemonSet's pod has up to 58 characters of its name and a dash, and then five more. */}}
 {{- $pods := printf "namespace=%q, pod=~\"%s[a-z0-9]{5}\"" .Release.Namespace (print (include "nodeplug.name" .) "-" | trunc 58) }}
 {{- $devices := printf "{__name__=~\"(nodeplug|generic_device_plugin)_devices\", %s}" $pods }}
-{{- $most := printf "max without (instance) (max_over_time(%s[%s]))" $devices (.Values.prometheusRule.missingFor | default "1d") }}
+{{- $most := printf "max without (instance) (max_over_time(%s[%s]))" $devices .Values.prometheusRule.missingFor }}
 {{- $alerts := list
   (list "NodeplugDown" "critical" (printf "up{%s} == 0" $pods)
     "The plugin does not answer"
@@ -40,7 +40,7 @@ spec:
         {{- range $alerts }}
         - alert: {{ index . 0 }}
           expr: {{ index . 2 | quote }}
-          for: {{ $.Values.prometheusRule.for | default "5m" }}
+          for: {{ $.Values.prometheusRule.for }}
           labels:
             severity: {{ index . 1 }}
           annotations:

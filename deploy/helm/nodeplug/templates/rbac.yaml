@@ -1,5 +1,5 @@
 {{- $dra := (include "nodeplug.offer" . | fromJson).dra }}
-{{- if or $dra (.Values.rbac).extraRules }}
+{{- if or $dra .Values.rbac.extraRules }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -28,7 +28,7 @@ rules:
     verbs: ["associated-node:update"]
   {{- end }}
   {{- end }}
-  {{- with (.Values.rbac).extraRules }}
+  {{- with .Values.rbac.extraRules }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
 ---

@@ -1,4 +1,4 @@
-{{- if ((.Values.rbac).reader).create }}
+{{- if .Values.rbac.reader.create }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
