@@ -139,7 +139,7 @@ def claim_spec(requests: Sequence[Request]) -> Object:
         if request.capacity:
             exactly["capacity"] = {"requests": {k: str(v) for k, v in request.capacity.items()}}
         entries.append({"name": request.name, "exactly": exactly})
-    config = [_opaque(r, r.config) for r in requests if r.config is not None]
+    config = [entry for request in requests for entry in opaque_config(request, request.config)]
     return {"devices": {"requests": entries, **({"config": config} if config else {})}}
 
 
@@ -151,6 +151,6 @@ def allocation_status(results: list[AllocationResult], config: list[Object], nod
     }
 
 
-def _opaque(request: Request, parameters: Mapping[str, Any]) -> Object:
-    opaque = {"driver": request.driver, "parameters": dict(parameters)}
-    return {"requests": [request.name], "opaque": opaque}
+def opaque_config(request: Request, parameters: Mapping[str, Any] | None) -> list[Object]:
+    opaque = {"driver": request.driver, "parameters": dict(parameters or {})}
+    return [] if parameters is None else [{"requests": [request.name], "opaque": opaque}]

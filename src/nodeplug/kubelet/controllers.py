@@ -1,4 +1,8 @@
-"""What a cluster's controllers do with a manifest: from its objects to pods bound to the node."""
+"""What a cluster's controllers do with a manifest: from its objects to pods bound to the node.
+
+`create` stores the objects, and `place` makes a pod's claims from their templates and has them
+allocated and reserved. An extended resource that DRA provides becomes one more claim.
+"""
 
 import logging
 import os

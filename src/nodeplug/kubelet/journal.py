@@ -1,4 +1,8 @@
-"""The record of all that the kubelet saw and did, and waiting for it to change."""
+"""The record of all that the kubelet saw and did, and waiting for it to change.
+
+Each event wakes every wait, which then looks at its condition again. An error in the background
+is kept for whoever waits next, so none is lost.
+"""
 
 import asyncio
 import inspect

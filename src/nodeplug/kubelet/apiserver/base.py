@@ -107,6 +107,7 @@ class ApiServer(ABC):
         self._gates = dict(gates or {})
         self._release = Features.of(minor, dra, self._gates)
         self._subscribers: list[Callable[[Change], None]] = []
+        self._set_up()
 
     @property
     def url(self) -> str:
@@ -214,6 +215,9 @@ class ApiServer(ABC):
     async def delete_collection(
         self, kind: str, namespace: str | None = None, *, fields: str = ""
     ) -> None: ...
+
+    @abstractmethod
+    def _set_up(self) -> None: ...
 
     @abstractmethod
     async def _start(self) -> None: ...

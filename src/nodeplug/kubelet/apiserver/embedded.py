@@ -8,14 +8,12 @@ import base64
 import re
 import ssl
 from collections import deque
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterable
 
 from nodeplug.kube.errors import ApiError
 from nodeplug.kube.manifests import title
 from nodeplug.kube.objects import Object, at, list_at
-from nodeplug.kube.releases import DEFAULT_MINOR
-from nodeplug.kubelet.apiserver.base import ApiServer, Change, Identity, Objects, namespace_of
+from nodeplug.kubelet.apiserver.base import ApiServer, Change, Objects, namespace_of
 from nodeplug.kubelet.apiserver.codec import as_python
 from nodeplug.kubelet.apiserver.http import HttpServer
 from nodeplug.kubelet.apiserver.registry import (
@@ -45,16 +43,7 @@ _SELECTABLE = ("metadata.name", "metadata.namespace", "spec.nodeName", "status.p
 class EmbeddedApiServer(ApiServer):
     """Serves what a node's plugins use of the Kubernetes API, and can misbehave on request."""
 
-    def __init__(
-        self,
-        directory: Path,
-        *,
-        minor: int = DEFAULT_MINOR,
-        dra: bool = True,
-        gates: Mapping[str, bool] | None = None,
-        identity: Identity | None = None,
-    ) -> None:
-        super().__init__(directory, minor=minor, dra=dra, gates=gates, identity=identity)
+    def _set_up(self) -> None:
         self._release.added.extend(SUNDRY_KINDS)
         self._store = Store(self._on_write)
         self._registry = ObjectRegistry(self._store, self._release)

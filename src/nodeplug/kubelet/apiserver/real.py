@@ -1,4 +1,8 @@
-"""A real kube-apiserver and etcd behind the same interface as the embedded API server."""
+"""A real kube-apiserver and etcd behind the same interface as the embedded API server.
+
+Both are child processes with their files in one private directory. Subscribers hear of changes
+through a list and a watch of each kind.
+"""
 
 from __future__ import annotations
 
@@ -88,8 +92,11 @@ class RealApiServer(ApiServer):
     """Runs the programs in KUBEBUILDER_ASSETS or on PATH, whose version overrides `minor`."""
 
     _client: ApiClient
-    _programs: tuple[ServerProgram, ...] = ()
-    _followers: tuple[asyncio.Task[None], ...] = ()
+
+    def _set_up(self) -> None:
+        self._programs: tuple[ServerProgram, ...] = ()
+        self._followers: tuple[asyncio.Task[None], ...] = ()
+        self._known: dict[str, dict[str, Object]] = {}  # by kind, then by UID
 
     async def create(self, kind: str, body: Object) -> Object:
         collection, body = self._addressed(kind, body)
@@ -177,7 +184,6 @@ class RealApiServer(ApiServer):
         etcd, server = (ServerProgram(name, self._directory) for name in ("etcd", "kube-apiserver"))
         if not self.port:
             self._release = Features.of(await server.kubernetes_minor(), self._dra, self._gates)
-            self._known: dict[str, dict[str, Object]] = {}  # by kind, then by UID
             shutil.rmtree(self._directory / "etcd", ignore_errors=True)
             with socket.create_server((self.host, 0)) as free:
                 self.port = free.getsockname()[1]

@@ -1,4 +1,8 @@
-"""Device plugins as the kubelet tracks them: both ways to register, and the device lists."""
+"""Device plugins as the kubelet tracks them: both ways to register, and the device lists.
+
+A plugin has one connection and one stream, which is never reopened. Releases differ in whether
+they track it by name or by socket, and so in whose devices go when a replaced plugin's stream ends.
+"""
 
 import asyncio
 import contextlib

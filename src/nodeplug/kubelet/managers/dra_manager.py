@@ -1,4 +1,8 @@
-"""The DRA manager: preparing and unpreparing claims, with a count of the pods that use each."""
+"""The DRA manager: preparing and unpreparing claims, with a count of the pods that use each.
+
+A claim is on record before its driver is called, so even a failed prepare is owed an unprepare.
+Only a claim's last pod causes one, and a periodic reconcile covers pods that went unseen.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

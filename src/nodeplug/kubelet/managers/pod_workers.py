@@ -1,4 +1,9 @@
-"""A pod's way through the kubelet: one queue for admission, then a worker of its own."""
+"""A pod's way through the kubelet: one queue for admission, then a worker of its own.
+
+Admission allocates device plugins' devices, one pod at a time, and a rejection is final. A worker
+prepares claims and starts containers, and retries. At the pod's end it stops them, and only then
+unprepares the claims.
+"""
 
 import asyncio
 

@@ -1,7 +1,7 @@
 """One run of the kubelet, from start to stop, and the pod-resources service that it offers.
 
-The next run knows only the checkpoints. From that service, monitoring agents learn who holds which
-device. Its List is no mere read: it has the device manager forget the pods that have ended.
+That service tells monitoring agents who holds which device. Its List is no mere read: it calls the
+device manager's UpdateAllocatedDevices, which forgets the pods that have ended.
 """
 
 import asyncio

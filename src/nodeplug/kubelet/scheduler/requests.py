@@ -1,4 +1,8 @@
-"""What a claim asks for, in the one form that the allocator takes. No I/O."""
+"""What a claim asks for, in the one form that the allocator takes. No I/O.
+
+A test's `Request`s and a manifest's claims both become a `ClaimSpec`. Classes, selectors and names
+all become criteria with a text, so that the allocator can say which one left too few devices.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,7 +11,7 @@ from typing import NamedTuple
 
 from nodeplug.kube.objects import AllocationResult, Object, at, list_at
 from nodeplug.kube.selectors import compile_selector
-from nodeplug.kubelet.claims import PublishedDevice, Request
+from nodeplug.kubelet.claims import PublishedDevice, Request, opaque_config
 from nodeplug.model.errors import NodeplugError
 from nodeplug.model.names import dra_name, full_name
 from nodeplug.model.text import first_few
@@ -75,10 +79,6 @@ def concerns(entry: Object, request: str) -> bool:
 
 
 def spec_of_requests(requests: Sequence[Request]) -> ClaimSpec:
-    def opaque(request: Request, parameters: Mapping[str, object] | None) -> list[Object]:
-        body = {"driver": request.driver, "parameters": dict(parameters or {})}
-        return [] if parameters is None else [{"requests": [request.name], "opaque": body}]
-
     def device_request(request: Request) -> DeviceRequest:
         criteria = [_of_driver(request.driver)]
         if names := set(map(dra_name, request.devices)):
@@ -92,11 +92,11 @@ def spec_of_requests(requests: Sequence[Request]) -> ClaimSpec:
             criteria,
             request.capacity,
             request.admin_access,
-            class_config=opaque(request, request.class_config),
+            class_config=opaque_config(request, request.class_config),
             distinct=True,
         )
 
-    config = [entry for request in requests for entry in opaque(request, request.config)]
+    config = [entry for request in requests for entry in opaque_config(request, request.config)]
     return ClaimSpec([[device_request(request)] for request in requests], config=config)
 
 

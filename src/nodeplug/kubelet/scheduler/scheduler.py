@@ -1,4 +1,8 @@
-"""The control plane's part in a claim's life: allocating it and reserving it for pods."""
+"""The control plane's part in a claim's life: allocating it and reserving it for pods.
+
+What is allocated is read from the API server's claims each time, so there is no cache to go stale.
+One lock keeps two allocations from choosing the same device.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
