@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[1]
-_TEST_TOOLS = ("hypothesis", "jsonschema==", "pytest")
+_TEST_TOOLS = ("hpack", "hypothesis", "jsonschema==", "pytest")
 # The last with protoc 25. Generated code runs on every later protobuf, but on no earlier one.
 _GENERATOR = "grpcio-tools==1.62.3"
 
