@@ -149,7 +149,7 @@ _OWNER = number(2**32 - 2)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement(Section):
+class MountOptions(Section):
     """How host paths appear in a container."""
 
     mount_path: str = setting(
@@ -184,7 +184,7 @@ class Placement(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PathEntry(Placement):
+class PathEntry(MountOptions):
     path: str = setting(
         value_readers.GLOB, "A host path, or a glob that gives one device per match."
     )
@@ -221,7 +221,7 @@ class PathEntry(Placement):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Expose(Placement):
+class Expose(MountOptions):
     subsystem: str = setting(value_readers.SUBSYSTEM, "Which of the device's nodes to give.", "")
     name: str = setting(value_readers.NAME_GLOB, "Only the nodes whose name has this glob.", "")
     index: int | None = setting(number(9999), "Only this one of those nodes, from 0.", None)
@@ -370,7 +370,7 @@ class ResourceEntry(Section):
     def can_ignore(cls, key: str) -> bool:
         return key in IDLE_KEYS
 
-    def placements(self) -> Iterator[Placement]:
+    def placements(self) -> Iterator[MountOptions]:
         for group in self.groups:
             yield from (*group.paths, *group.expose)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nodeplug import Device, DeviceNode, Mount
-from nodeplug.agent.config.settings import Group, PathEntry, Placement, ResourceEntry
+from nodeplug.agent.config.settings import Group, MountOptions, PathEntry, ResourceEntry
 from nodeplug.agent.config.value_readers import fill
 from nodeplug.host import sysfs
 from nodeplug.model.devices import Attribute
@@ -126,7 +126,7 @@ class Unit:
         return facts
 
 
-def place_node(placement: Placement, host_path: str) -> DeviceNode:
+def place_node(placement: MountOptions, host_path: str) -> DeviceNode:
     return DeviceNode(
         host_path,
         placement.container_path(host_path),
