@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 from nodeplug import Allocation, Device
 from nodeplug.agent import load_agent
 from nodeplug.model.allocation import NO_EDITS, merge
@@ -40,7 +42,10 @@ def agent_for(root, *devices, config=None, domain=None, api=None, environ=None, 
         config=config, devices=devices, domain=domain, api=api, environ=environ or {}, usual=usual
     )
     agent.host_root = root
-    agent.start()
+    if usual:
+        agent.plugin = Mock()
+        agent.start()
+        del agent.plugin
     return agent
 
 

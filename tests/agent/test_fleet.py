@@ -19,9 +19,9 @@ FLEET = (
 STICKS = f"match: {STICK}, expose: {{subsystem: tty, mountPath: /dev/stick}}"
 
 
-def run(command, root, *arguments):
+def run(command, root, *arguments, status=0):
     result = CliRunner().invoke(main, [command, "--host-root", root, *arguments])
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == status, result.output
     return result
 
 
@@ -80,9 +80,8 @@ def test_scan_says_what_is_for_other_nodes(booted):
 def test_two_devices_that_want_one_container_path(booted, caplog, api):
     flags = ["--api", api, "--device", f"{{name: x, groups: [{{{STICKS}}}]}}"]
     assert "want the path" not in run("try", booted.root, *flags).stderr + caplog.text
-    warning = "/dev/ttyUSB0, /dev/ttyUSB1 all want the path /dev/stick"
-    assert run("try", booted.root, *flags, "--resource", "x=2").stderr.count(warning) == 1
-    assert warning in caplog.text
+    refused = run("try", booted.root, *flags, "--resource", "x=2", status=1).stderr
+    assert "1-1 (/dev/ttyUSB0), 1-2.3 (/dev/ttyUSB1) all want the path /dev/stick" in refused
 
 
 def test_try_sees_two_resources_want_one_path(booted):
@@ -90,12 +89,17 @@ def test_try_sees_two_resources_want_one_path(booted):
         {"name": name, "api": api, "groups": {"paths": {"path": path, "mountPath": "/dev/a"}}}
         for name, api, path in (("a", "dra", "/dev/fuse"), ("b", "device-plugin", "/dev/sda"))
     ]
-    assert "want the path /dev/a" in run("try", booted.root, "--device", json.dumps(entries)).stderr
+    flags = ["--device", json.dumps(entries)]
+    assert "/dev/sda" not in run("try", booted.root, *flags).stdout.partition("admitted")[2]
+    both = ["--resource=a=1", "--resource=b=1"]
+    assert "want the path /dev/a" in run("try", booted.root, *flags, *both, status=1).stderr
 
 
 @pytest.mark.parametrize("api", ["device-plugin", "dra"])
-@pytest.mark.parametrize(("counts", "warns"), [((2, 0), True), ((0, 2), True), ((1, 1), False)])
-def test_try_looks_for_one_path_in_each_container(booted, scratch, api, counts, warns):
+@pytest.mark.parametrize(
+    ("counts", "two_in_one"), [((2, 0), True), ((0, 2), True), ((1, 1), False)]
+)
+def test_try_looks_for_one_path_in_each_container(booted, scratch, api, counts, two_in_one):
     containers, requests = [], []
     for name, count in zip("ab", counts, strict=True):
         resources = {"limits": {"devic.es/x": count}} if count else {}
@@ -115,5 +119,6 @@ def test_try_looks_for_one_path_in_each_container(booted, scratch, api, counts, 
         "\n---\n".join(json.dumps({**each, "metadata": {"name": "sticks"}}) for each in objects)
     )
     flags = ["--api", api, "--device", f"{{name: x, groups: [{{{STICKS}}}]}}"]
-    said = run("try", booted.root, *flags, "--manifest", str(manifest)).stderr
-    assert ("all want the path /dev/stick" in said) == warns
+    refused = two_in_one or api == "dra"  # a driver cannot tell which containers use a request
+    said = run("try", booted.root, *flags, "--manifest", str(manifest), status=int(refused)).stderr
+    assert ("all want the path /dev/stick" in said) == refused

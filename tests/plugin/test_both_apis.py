@@ -79,9 +79,12 @@ async def test_prepare_may_give_each_a_further_path(kubelet, api):
     assert {node.container_path for node in pod.nodes} == {"/dev/c", "/dev/c0", "/dev/c1"}
 
 
-async def test_the_variables_of_two_requests_are_joined(kubelet):
+async def test_the_variables_of_two_requests_are_joined_only_for_a_container_with_both(kubelet):
     await kubelet.serve(Cards(), api="dra")
-    assert (await kubelet.run_pod(claims=[await two_requests(kubelet)])).env["CARD"] == "c0,c1"
+    claim = await two_requests(kubelet)
+    uses = {"both": claim, "x": (claim, "x"), "y": (claim, "y")}
+    pod = await kubelet.run_pod(containers=[Container(n, claims=[use]) for n, use in uses.items()])
+    assert [pod.containers[name].env["CARD"] for name in uses] == ["c0,c1", "c0", "c1"]
 
 
 class Loading(Cards):

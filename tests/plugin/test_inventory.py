@@ -82,9 +82,9 @@ async def test_three_failures_make_devices_unhealthy_until_a_scan_works(rig, cap
     driver = Listed()
     plugin = await rig.serve(driver)
     good = plugin.snapshot
-    for kind, cause in ((OSError, "is slow"), (EOFError, "is down"), (OSError, "is gone")):
+    for cause in ("is slow", "is down", "is gone"):
         assert plugin.snapshot is good
-        driver.change(kind(f"the bus {cause}"))
+        driver.change(OSError(f"the bus {cause}"))
         await eventually(lambda cause=cause: f"the bus {cause}" in caplog.text)
     await rig.healthy_are([])
     assert rig.resources[NAME].capacity == 2

@@ -1,5 +1,6 @@
 """The agent as the SDK sees it."""
 
+import functools
 import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from nodeplug import (
     TemporaryError,
     Timeouts,
 )
-from nodeplug.agent.config.settings import ResourceEntry
+from nodeplug.agent.config.settings import Group, ResourceEntry
 from nodeplug.agent.config.sources import Config, LiveConfig, Sources, find_file
 from nodeplug.agent.discovery.explain import Explanation, explain
 from nodeplug.agent.discovery.hardware import match_units
@@ -25,14 +26,12 @@ from nodeplug.agent.discovery.hazards import hazard
 from nodeplug.agent.discovery.reporting import Reporter
 from nodeplug.agent.discovery.spread import spread
 from nodeplug.agent.discovery.survey import ResourceSurvey, survey
-from nodeplug.agent.discovery.units import Host, Unit
+from nodeplug.agent.discovery.units import Host, Unit, key_of
 from nodeplug.agent.discovery.watching import watched
-from nodeplug.agent.holders.keeper import Keeper
 from nodeplug.agent.usual import path_entry, usual_entries
 from nodeplug.host.files import under
 from nodeplug.model.allocation import merge
 from nodeplug.model.devices import Api
-from nodeplug.plugin.hooks.handle import ledger_of
 
 _TRIES_AT_ADMISSION = 9  # about 7 s, in which the node admits no other pod
 
@@ -65,28 +64,32 @@ class Agent(Driver):
     metrics_prefix = "generic_device_plugin"
     # `prepare` only reads sysfs. If that is slow the node is overloaded, which must not cost a pod.
     timeouts = Timeouts(allocate=60)
-    _may_offer_nothing = True  # `nodes` can leave a node without a resource
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
         self._matches_hardware = False
         self._live = LiveConfig(sources, self.rescan)
-        self._config_in_use = lambda: self._live.in_use
         self._use(self._live.current)
         self._offers: Mapping[str, ResourceSurvey] = {}
         self._host: Host | None = None
         self._reporter = Reporter()
-        self._keeper: Keeper | None = None
         self._tries: Counter[str] = Counter()
         self.name = self._config.domain
         self.options = self._config.options
 
     @property
     def watch(self) -> list[Path]:
-        held = self._keeper.watched if self._keeper else ()
-        patterns = dict.fromkeys([*watched(self._config.resources, self.host_root), *held])
+        patterns = dict.fromkeys(watched(self._config.resources, self.host_root))
         paths = [under(self.host_root, pattern) for pattern in patterns]
         return [*paths, self._live.file] if self._live.file else paths
+
+    def start(self) -> None:
+        self.plugin.ready_without_devices = True  # `nodes` can leave a node without a resource
+        self.plugin.add_gauge(
+            "nodeplug_config_in_use",
+            "1 while the agent uses its configuration as it is on disk.",
+            lambda: self._live.in_use,
+        )
 
     def discover(self) -> Iterator[Resource | Device]:
         self._use(self._live.reload())
@@ -95,16 +98,7 @@ class Agent(Driver):
         self._reporter.report(self._offers, host, self._config)
         for offer in self._offers.values():
             yield Resource(offer.resource.name, api=offer.resource.api)
-        if keeper := self._current_keeper():
-            yield from keeper.devices(self._offers, host)
-        else:
-            yield from (device for offer in self._offers.values() for device in offer.devices)
-
-    def _current_keeper(self) -> Keeper | None:
-        """None unless it is served or scanned. A test may serve one agent several times."""
-        if (ledger := ledger_of(self)) and not (self._keeper and self._keeper.ledger is ledger):
-            self._keeper = Keeper(ledger, self.name)
-        return self._keeper
+            yield from offer.devices
 
     def explain(self) -> Iterator[tuple[ResourceSurvey, list[Explanation]]]:
         """Each resource of the last scan, with what its selectors make of the host."""
@@ -140,7 +134,7 @@ class Agent(Driver):
         host = Host(self.host_root)
         tries = self._tries.pop(allocation.id, 0) + 1
         try:
-            current = [self._current(device, host, allocation.api) for device in allocation.devices]
+            current = list(self._current(allocation.devices, host))
         except TemporaryError as error:
             if allocation.api == "device-plugin":
                 if tries == _TRIES_AT_ADMISSION:
@@ -149,21 +143,32 @@ class Agent(Driver):
             raise
         return None if current == list(allocation.devices) else merge(current)
 
-    def _current(self, device: Device, host: Host, api: Api) -> Device:
-        offer = self._offers.get(device.resource)
-        listed = offer.units if offer and any(g.match for g in offer.resource.groups) else ()
-        known = next((unit for unit in listed if unit.is_hardware_with(device.id)), None)
-        if not known and "bus" not in device.attributes:  # a claim may outlive its hardware
-            return device
-        units = match_units(known.group, host) if known else ()
-        unit = next((unit for unit in units if unit.is_hardware_with(device.id)), None)
-        reason = "it is not plugged in"
-        if not offer or not unit or (reason := unit.reason or hazard(unit, offer.resource, host)):
-            self.rescan()
-            raise TemporaryError(f"{device.id} of {device.resource} is not usable: {reason}")
-        env = unit.env(offer.resource, device.id)
-        device = replace(device, nodes=self._replacing(device, unit), env=env)
-        return self._keeper.linked(device, unit) if self._keeper and api != "dra" else device
+    def _current(self, devices: Sequence[Device], host: Host) -> Iterator[Device]:
+        """Each group is matched once, however many of its devices are asked for."""
+
+        @functools.cache
+        def groups(resource: str) -> dict[str, Group]:
+            units = self._offers[resource].units if resource in self._offers else ()
+            return {unit.key: unit.group for unit in reversed(units) if unit.hardware}
+
+        @functools.cache
+        def units(group: Group) -> dict[str, Unit]:
+            return {unit.key: unit for unit in match_units(group, host)}
+
+        for device in devices:
+            if "bus" not in device.attributes:
+                yield device
+                continue
+            key, offer = key_of(device.id), self._offers.get(device.resource)
+            group = groups(device.resource).get(key)  # a claim may outlive its hardware
+            unit, reason = units(group).get(key) if group else None, "it is not plugged in"
+            if not (offer and unit) or (
+                reason := unit.reason or hazard(unit, offer.resource, host)
+            ):
+                self.rescan()
+                raise TemporaryError(f"{device.id} of {device.resource} is not usable: {reason}")
+            env = unit.env(offer.resource, device.id)
+            yield replace(device, nodes=self._replacing(device, unit), env=env)
 
     def _replacing(self, device: Device, unit: Unit) -> tuple[DeviceNode, ...]:
         """The unit's nodes. A container path of the last scan cannot be taken back, so it must
@@ -187,6 +192,7 @@ class _UsualAgent(Agent):
         super().__init__(replace(sources, devices=[stand_in]))
 
     def start(self) -> None:
+        super().start()
         if entries := usual_entries(Host(self.host_root)):
             self._live.current = replace(self._sources, devices=[json.dumps(entries)]).load(b"")
             self._use(self._live.current)

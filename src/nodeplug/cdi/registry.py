@@ -49,6 +49,11 @@ class Registry:
     def file_of(self, name: str) -> Path:
         return self._devices[name][0]
 
+    def nodes_of(self, name: str) -> list[str]:
+        """The host paths of the device's own nodes, and not of those of its whole spec."""
+        nodes = self._devices[name][1].container_edits.device_nodes if name in self._devices else ()
+        return [node.host_path or node.path for node in nodes]
+
     def resolve(
         self, names: Iterable[str], *, host_root: Path | None = Path("/")
     ) -> ContainerEdits:

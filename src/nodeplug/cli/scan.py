@@ -98,7 +98,7 @@ def command(
     }
     for warning in (warnings := agent.warnings if agent else []):
         warn(warning)
-    offers = snapshot.resources.values()
+    offers = [offer.as_shown() for offer in snapshot.resources.values()]
     if as_json:
         resources = [_resource(offer, explained.get(offer.name)) for offer in offers]
         print_json({"resources": resources, "warnings": warnings})

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+import msgspec
 
 from nodeplug.cli.options import (
     gates_option,
@@ -153,10 +154,10 @@ def command(
         _show(trial, Terminal(), bool(manifests))
     for path in trial.missing:
         warn(f"there is no {path} here. The node that runs the pod must have it.")
-    for collision in trial.collisions:
-        warn(collision)
     if trial.failure:
         raise trial.failure
+    for collision in trial.collisions:  # of two claims or both APIs, which no plugin can see
+        raise ConfigError(f"{collision}, which gets only one", "give each a path of its own")
     if trial.dropped:
         raise ConfigError(
             f"the container starts without {first_few(trial.dropped, 3)}, as Kubernetes "
@@ -240,7 +241,7 @@ def _status_rows(entry: Mapping[str, Any]) -> list[tuple[str, str, str]]:
         for each in entry.get("conditions") or ()
     ]
     for key in filter(entry.get, ("networkData", "data")):
-        rows.append((key, json.dumps(entry[key], ensure_ascii=False)))
+        rows.append((key, msgspec.json.format(msgspec.json.encode(entry[key]), indent=0).decode()))
     return [(entry["device"], *row) for row in rows]
 
 

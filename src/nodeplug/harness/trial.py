@@ -33,11 +33,12 @@ from nodeplug.kubelet.controllers import read
 from nodeplug.kubelet.pods import ContainerState
 from nodeplug.kubelet.scheduler.manifest import Manifest
 from nodeplug.kubelet.scheduler.requests import Unallocatable
-from nodeplug.model.devices import Api
+from nodeplug.model.devices import Api, DeviceNode, Mount
 from nodeplug.model.errors import FIX_LABEL, ConfigError, DriverError, NodeplugError
 from nodeplug.model.names import dra_name
+from nodeplug.plugin.advertised import consumption
 from nodeplug.plugin.collisions import collisions
-from nodeplug.plugin.device.held import was_offered_by
+from nodeplug.plugin.holds import was_offered_by
 from nodeplug.plugin.hooks.driver import Driver
 from nodeplug.plugin.settings import Settings
 from nodeplug.plugin.snapshot import Offer
@@ -207,7 +208,7 @@ class Trial:
     failure: NodeplugError | None = None  # the first
     missing: Sequence[str] = ()  # host paths that a pod was given, and this machine lacks
     statuses: Sequence[Object] = ()  # the `status.devices` of the claims
-    collisions: Sequence[str] = ()  # a warning for each container path that two devices want
+    collisions: Sequence[str] = ()  # each container path that two devices want
     dropped: Sequence[str] = ()  # CDI names that this kubelet does not pass on from a device plugin
 
 
@@ -240,7 +241,7 @@ async def run_trial(
             driver, api=api, wait=False, device_metadata=device_metadata, dry_run=True
         )
         await _wait_ready(kubelet, plugin)
-        offers = plugin.snapshot.resources
+        offers = {name: offer.as_shown() for name, offer in plugin.snapshot.resources.items()}
         if beside:  # only now are resources of other domains known
             refuse_if_in_use(driver, beside, offers)
         trial = Trial(str(kubelet.version), list(offers.values()))
@@ -381,7 +382,9 @@ def _demand(offers: Mapping[str, Offer], wanted: Mapping[str, int]) -> dict[str,
     }
     if not wanted and not any(healthy.values()):
         raise ConfigError("there is no healthy device to give a pod", "`nodeplug scan` says why")
-    counts = {} if wanted else {name: 1 for name, count in healthy.items() if count}
+    counts = (
+        {} if wanted else dict.fromkeys(_apart(o for o in offers.values() if healthy[o.name]), 1)
+    )
     for given, count in wanted.items():
         name = next((name for name in offers if given in (name, name.partition("/")[2])), None)
         if name is None:
@@ -393,6 +396,24 @@ def _demand(offers: Mapping[str, Offer], wanted: Mapping[str, int]) -> dict[str,
             )
         counts[name] = count
     return counts
+
+
+def _apart(offers: Iterable[Offer]) -> Iterator[str]:
+    """As many as one container can have, whichever of their devices the kubelet picks."""
+    paths: dict[str, set[str]] = {}
+    counters: set[tuple[str, str]] = set()
+    for offer in offers:
+        wanted: dict[str, set[str]] = {}
+        for device in offer.devices.values():
+            items: list[DeviceNode | Mount] = [*device.nodes, *device.mounts]
+            for item in items:
+                wanted.setdefault(item.container_path, set()).add(item.host_path)
+        used = {key for device in offer.devices.values() for key in consumption(device)}
+        clashes = any(len(paths[at] | wanted[at]) > 1 for at in wanted.keys() & paths.keys())
+        if not clashes and counters.isdisjoint(used):
+            paths |= wanted
+            counters |= used
+            yield offer.name
 
 
 async def _claims(

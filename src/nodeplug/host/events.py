@@ -100,7 +100,7 @@ class FileEvents:
         self._on_change = on_change
         self._rest = rest
         self._loop = asyncio.get_running_loop()
-        self._patterns: frozenset[str] = frozenset()
+        self.patterns: frozenset[str] = frozenset()
         self._closed = False
         self._requests = queue.SimpleQueue[_Request | None]()
         self._source: _Inotify | _Poller = _Poller()
@@ -127,9 +127,9 @@ class FileEvents:
 
     def _request(self, patterns: Iterable[str | os.PathLike[str]]) -> Future[bool] | None:
         wanted = frozenset(map(_absolute, patterns))
-        if wanted == self._patterns or self._closed:
+        if wanted == self.patterns or self._closed:
             return None
-        self._patterns = wanted
+        self.patterns = wanted
         answer = Future[bool]()
         answer.set_running_or_notify_cancel()  # it takes effect even if the caller leaves
         self._send((wanted, answer))

@@ -4,6 +4,8 @@ import contextlib
 import errno
 import os
 import stat
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from nodeplug.model.errors import ConfigError
@@ -52,6 +54,19 @@ def remove(path: Path) -> None:
     """Remove a file if that is possible. For cleaning up, where failing would not help."""
     with contextlib.suppress(OSError):
         path.unlink()
+
+
+def remove_old(paths: Iterable[Path], seconds: float = 60) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if path.lstat().st_mtime < time.time() - seconds:
+                path.unlink()
+
+
+def revision(path: Path, *, follow: bool = True) -> tuple[int, int, int]:
+    """It changes when the file is written or replaced. Raises OSError."""
+    status = os.stat(path, follow_symlinks=follow)
+    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def ensure_writable(directory: Path, flag: str, *, mode: int = 0o755) -> None:

@@ -3,13 +3,18 @@
 import asyncio
 import contextlib
 import fcntl
+import functools
 import os
 import struct
 import sys
-from collections.abc import Iterator
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 
 from nodeplug.host.backoff import Backoff
+from nodeplug.model.names import digest
 
 
 class FileLock:
@@ -61,6 +66,78 @@ class FileLock:
         self.release()
 
 
+class RangeLocks:
+    """Named locks, each on one byte of one file. A lock on the whole file excludes them all.
+
+    The users of one RangeLocks share what it holds: it keeps out only other processes and other
+    RangeLocks. The file's first bytes hold a value of the users' own.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._guard = threading.Lock()  # a lock may be released on any thread
+        self._exchanging = threading.Lock()
+        self._descriptor = -1
+        self._users: Counter[int] = Counter()
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._users)
+
+    async def acquire(self, names: Iterable[Hashable]) -> Callable[[], None]:
+        """All or none, so that there is no deadlock. Returns a function that releases them."""
+        offsets = {1 + int(digest(repr(name)), 16) // 4 for name in names}
+        backoff = Backoff(first=0.001, last=0.05, jitter=False)
+        while not self._try(offsets):
+            await asyncio.sleep(backoff.pause())
+        return functools.partial(self._release, offsets)
+
+    def read(self) -> bytes:
+        """The value. Only while something is locked."""
+        return os.pread(self._descriptor, 64, 0)
+
+    @contextlib.contextmanager
+    def exchanging(self, value: bytes) -> Iterator[bytes]:
+        """Yield the value, and replace it in place, which needs no free space. It blocks."""
+        with self._exchanging:
+            while not _try_lock(self._descriptor, 0):
+                time.sleep(0.001)
+            try:
+                old = self.read()
+                os.pwrite(self._descriptor, value, 0)
+                os.ftruncate(self._descriptor, len(value))
+                yield old
+            finally:
+                _set_lock(self._descriptor, held=False, byte=0)
+
+    def _try(self, offsets: set[int]) -> bool:
+        taken = set()
+        try:
+            with self._guard:
+                if not self._users and offsets:
+                    self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+                for offset in offsets:
+                    self._users[offset] += 1
+                    taken.add(offset)
+                    if self._users[offset] == 1 and not _try_lock(self._descriptor, offset):
+                        return False
+                taken = set()
+                return True
+        finally:
+            self._release(taken)
+
+    def _release(self, offsets: set[int]) -> None:
+        with self._guard:
+            for offset in offsets:
+                self._users[offset] -= 1
+                if not self._users[offset]:
+                    del self._users[offset]
+                    with contextlib.suppress(OSError):
+                        _set_lock(self._descriptor, held=False, byte=offset)
+            if offsets and not self._users:
+                os.close(self._descriptor)
+
+
 @contextlib.contextmanager
 def marking(directory: Path) -> Iterator[None]:
     """Any number of processes may mark a directory. It never waits, so it is only a hint."""
@@ -90,10 +167,21 @@ def _flocked(directory: Path, kind: int) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _set_lock(descriptor: int, *, held: bool) -> None:
+def _try_lock(descriptor: int, byte: int | None) -> bool:
+    try:
+        _set_lock(descriptor, held=True, byte=byte)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _set_lock(descriptor: int, *, held: bool, byte: int | None = None) -> None:
+    start, length = (0, 0) if byte is None else (byte, 1)
     if sys.platform == "linux":
         kind = fcntl.F_WRLCK if held else fcntl.F_UNLCK
-        whole_file = struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0)
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, whole_file)
-    else:
+        request = struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0)
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+    elif byte is None:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
+    else:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN, 1, start)

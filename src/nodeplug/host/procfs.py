@@ -119,12 +119,16 @@ class Procfs:
 
     def mounts(self, pid: int | str = "self") -> dict[Path, bool]:
         """Each mount point of that process, and whether the topmost mount there is read-only."""
-        rows = (line.split(" ") for line in self._read(f"{pid}/mountinfo").split("\n"))
-        return {
-            Path(_OCTAL.sub(lambda code: chr(int(code[1], 8)), row[4])): "ro" in row[5].split(",")
-            for row in rows
-            if len(row) > 5
-        }
+        return {Path(row[4]): "ro" in row[5].split(",") for row in self._mount_rows(pid)}
+
+    def mount_roots(self) -> list[tuple[str, str]]:
+        """For each of our mounts, which directory of its file system is mounted, and where."""
+        return [(row[3], row[4]) for row in self._mount_rows("self")]
+
+    def _mount_rows(self, pid: int | str) -> Iterator[list[str]]:
+        for line in self._read(f"{pid}/mountinfo").split("\n"):
+            if len(row := line.split(" ")) > 5:
+                yield [_OCTAL.sub(lambda code: chr(int(code[1], 8)), word) for word in row]
 
     def is_read_only(self, pid: int, path: str) -> bool:
         """Whether `path` lies on a mount that is read-only for that process."""

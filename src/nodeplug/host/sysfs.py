@@ -97,9 +97,22 @@ def devices(root: Path, bus: str) -> list[BusDevice]:
 
 def nodes(root: Path, hardware: BusDevice) -> dict[str, list[str]]:
     """The device's nodes under /dev by subsystem, in the order of its interfaces."""
+    return {name: list(paths) for name, paths in _nodes(root, hardware).items()}
+
+
+def nodes_by_interface(root: Path, hardware: BusDevice) -> Iterator[tuple[str, str]]:
+    """Each node of a USB device, after the number of its configuration and interface."""
+    for paths in _nodes(root, hardware).values():
+        for path, directory in paths.items():
+            found = re.search(rf"/{re.escape(hardware.name)}:([0-9.]+)", directory)
+            yield found[1] if found else "", path
+
+
+def _nodes(root: Path, hardware: BusDevice) -> dict[str, dict[str, str]]:
+    """By subsystem and node, its directory."""
     own = list(_own_directories(hardware))
-    declared: dict[str, list[str]] = {}
-    implied: dict[str, list[str]] = {}
+    declared: dict[str, dict[str, str]] = {}
+    implied: dict[str, dict[str, str]] = {}
     for directory in (*own, *_in_class(root, own)):
         parent, name = directory.split("/")[-2:]
         usual = _usual_subsystem(parent, name)
@@ -107,10 +120,12 @@ def nodes(root: Path, hardware: BusDevice) -> dict[str, list[str]]:
             continue
         subsystem = _link(directory, "subsystem") or usual or parent
         if devname := _uevent(directory, "DEVNAME").removeprefix("/dev/"):
-            declared.setdefault(subsystem, []).append(f"/dev/{devname}")
+            declared.setdefault(subsystem, {}).setdefault(f"/dev/{devname}", directory)
         elif subsystem == usual:
-            implied.setdefault(subsystem, []).append(f"/dev/{_NODES[usual][1]}{name}")
-    return {name: list(_distinct(paths)) for name, paths in (implied | declared).items()}
+            implied.setdefault(subsystem, {}).setdefault(
+                f"/dev/{_NODES[usual][1]}{name}", directory
+            )
+    return implied | declared
 
 
 def _usb(name: str, directory: str, listed_interfaces: Sequence[str]) -> BusDevice | None:

@@ -317,8 +317,8 @@ class Collection:
                 if seconds <= 0:
                     raise
 
-    async def create(self, obj: Object) -> Object:
-        return await self._write("POST", self._path, obj)
+    async def create(self, obj: Object, *, dry_run: bool = False) -> Object:
+        return await self._write("POST", self._path, obj, {"dryRun": "All" if dry_run else None})
 
     async def update(self, obj: Object, *, subresource: str = "") -> Object:
         return await self._write("PUT", self._path_of(obj["metadata"]["name"], subresource), obj)
@@ -346,9 +346,11 @@ class Collection:
     async def delete_all(self, *, fields: str | None = None) -> None:
         await self._client.request("DELETE", self._path, {"fieldSelector": fields})
 
-    async def _write(self, method: str, path: str, obj: Object) -> Object:
+    async def _write(
+        self, method: str, path: str, obj: Object, query: Query | None = None
+    ) -> Object:
         body = from_v1(obj, self._version) if self._group == GROUP else obj
-        return self._incoming(await self._client.request(method, path, body=body))
+        return self._incoming(await self._client.request(method, path, query, body))
 
     def _incoming(self, obj: Object) -> Object:
         return to_v1(obj) if self._group == GROUP else obj

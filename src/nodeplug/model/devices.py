@@ -33,7 +33,8 @@ class DeviceNode:
     """A device file, or a directory of them, to create in the container.
 
     `container_path` defaults to `host_path`. `uid`, `gid` and `mode` need DRA: the device plugin
-    API cannot express them.
+    API cannot express them. `shared` says that other devices have it too, on purpose, as a control
+    node. That goes without saying while several are discovered.
     """
 
     host_path: str
@@ -43,6 +44,7 @@ class DeviceNode:
     uid: int | None = None
     gid: int | None = None
     mode: int | None = None
+    shared: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         _set_paths(self)
@@ -139,6 +141,8 @@ class Device:
     dra: further fields of a resource.k8s.io/v1 device, such as `taints` or `consumesCounters`.
     part_of: the ID, or any other name, of the hardware that it is a part of. Hooks never overlap
         on parts of one whole, or on a part and its whole.
+    exclusive: names of hardware that only one holder may have at a time. While a pod holds a device
+        with one of them, no other pod gets a device with the same.
     """
 
     id: str
@@ -155,6 +159,7 @@ class Device:
     dra: Mapping[str, Any] = field(default_factory=empty)
     part_of: str | None = None
     cdi_devices: Sequence[str] = ()
+    exclusive: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         fields.text("Device.id", self.id)
@@ -174,6 +179,9 @@ class Device:
         for name in self.cdi_devices:
             if not is_cdi_name(name):
                 raise DriverError(f"cdi_devices has {name!r}", "write it as vendor.com/class=name")
+        _set(self, "exclusive", fields.tuple_of("exclusive", self.exclusive, str))
+        for name in self.exclusive:
+            fields.text("an item of exclusive", name)
         _set(self, "attributes", _attributes(self.attributes))
         _set(self, "capacity", fields.mapping_of("capacity", self.capacity, str, int))
         dra = fields.mapping_of("dra", self.dra, object)

@@ -25,6 +25,7 @@ class Reason(NamedTuple):
         "settings",
         "slow-hook",
         "unwritable",
+        "held",  # by another pod, or perhaps so
         "invalid",  # what `discover` yielded breaks a rule
         "cdi",  # the container runtime would not apply it
     ]

@@ -1,11 +1,16 @@
-"""Whether the container runtime will apply CDI. One that does not starts pods without a word."""
+"""What the container runtime says: whether it will apply CDI, and which pods still run.
+
+A runtime with CDI off starts pods without their devices, and without a word. And only the runtime
+knows of a container that has outlived its pod.
+"""
 
 import asyncio
 import contextlib
+import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar
 
 from nodeplug.host import layout
 from nodeplug.host.backoff import Backoff
@@ -17,10 +22,15 @@ from nodeplug.model.errors import PrepareError, Reason
 from nodeplug.plugin.hooks.driver import Driver, defines, is_network_driver
 from nodeplug.plugin.settings import Settings
 from nodeplug.plugin.snapshot import Offer, Snapshot
-from nodeplug.wire.cri import RuntimeClient, locate
+from nodeplug.wire.cri import Container, RuntimeClient, locate
 from nodeplug.wire.errors import RpcError
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
 _ANSWER_SECONDS = 5
+_QUESTION_SECONDS = 2  # a pod may be waiting
 _RETRY_SECONDS = (0.05, 1)  # a runtime that is back starts containers within seconds
 _SEARCH_SECONDS = 10
 _GUESS_SECONDS = 60
@@ -69,11 +79,14 @@ def needing_cdi(offer: Offer, *, all_get_edits: bool) -> list[str]:
 
 
 class ContainerRuntime:
-    """It is left alone until CDI matters. While it is down, its last answer stands."""
+    """It is left alone until it matters. While it is down, its last answer stands."""
 
     def __init__(self, driver: Driver, settings: Settings, clock: Clock) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.socket: Path | None = None  # where it last answered
+        self.last_running: dict[str, list[Container]] | None = None
+        self.last_ready: set[str] | None = None
+        self._client: RuntimeClient | None = None
         self._driver = driver
         self._settings = settings
         self._clock = clock
@@ -82,6 +95,32 @@ class ContainerRuntime:
         self._refused: set[Api] = set()  # under which a hook's result has needed CDI in vain
         self._wanted = asyncio.Event()
         self._tried = asyncio.Event()
+
+    async def running(self) -> Mapping[str, Sequence[Container]] | None:
+        """The running containers, by their pod's UID. None if it has never answered."""
+        if (containers := await self._ask(lambda c: c.containers(running=True))) is not None:
+            running: dict[str, list[Container]] = {}
+            for each in containers:
+                running.setdefault(each.pod_uid, []).append(each)
+            self.last_running = running
+        return self.last_running
+
+    async def ready(self) -> Set[str] | None:
+        """The UIDs of the pods that have a ready sandbox. None if it has never answered."""
+        if (sandboxes := await self._ask(RuntimeClient.sandboxes)) is not None:
+            self.last_ready = {each.pod_uid for each in sandboxes if each.ready}
+        return self.last_ready
+
+    async def _ask(self, question: Callable[[RuntimeClient], Awaitable[T]]) -> T | None:
+        try:
+            if self._client:
+                return await question(self._client)
+            if path := self.socket or (await locate(_places(self._settings), _QUESTION_SECONDS))[0]:
+                async with RuntimeClient(path, _QUESTION_SECONDS) as client:
+                    return await question(client)
+        except RpcError as error:
+            log.debug("the container runtime's last answer stands: %s", error)
+        return None
 
     async def ask_about(self, snapshot: Snapshot) -> None:
         """If CDI can matter, follow the runtime from now on, and wait for the first attempt."""
@@ -156,9 +195,13 @@ class ContainerRuntime:
                 unread = f"reads CDI specs only in {', '.join(read)}, and ours go to {ours}"
             self.socket = path
             self._learn(Knowledge(version, told.cdi_enabled, unread))
-            with contextlib.suppress(TimeoutError):
-                async with self._clock.timeout(seconds):
-                    await client.disconnected()
+            try:
+                self._client = client
+                with contextlib.suppress(TimeoutError):
+                    async with self._clock.timeout(seconds):
+                        await client.disconnected()
+            finally:
+                self._client = None
 
     def _hear_nothing(self, why: str) -> None:
         if not self.socket:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nodeplug.host.clock import Clock
+from nodeplug.plugin.allocations import Allocations
 from nodeplug.plugin.container_runtime import ContainerRuntime
-from nodeplug.plugin.holders.ledger import Ledger
 from nodeplug.plugin.hooks.calls import Hooks
 from nodeplug.plugin.hooks.driver import Driver
+from nodeplug.plugin.hooks.handle import PluginHandle
 from nodeplug.plugin.inventory import Inventory
 from nodeplug.plugin.observe.metrics import Metrics
 from nodeplug.plugin.observe.status import Status
@@ -19,7 +20,8 @@ from nodeplug.plugin.status_updates import StatusUpdates
 @dataclass(frozen=True, kw_only=True)
 class Context:
     driver: Driver
-    ledger: Ledger
+    handle: PluginHandle
+    allocations: Allocations
     status_updates: StatusUpdates
     settings: Settings
     inventory: Inventory

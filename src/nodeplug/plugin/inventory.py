@@ -4,14 +4,17 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Mapping
-from typing import NoReturn, Protocol
+from collections.abc import Callable
+from typing import NoReturn
 
 from nodeplug.host.backoff import Backoff
 from nodeplug.host.clock import Clock
 from nodeplug.host.events import FileEvents
 from nodeplug.model.devices import Api, Device
 from nodeplug.model.errors import DriverError, NodeplugError, PrepareError, Reason
+from nodeplug.plugin.advertised import Features, advertised
+from nodeplug.plugin.allocations import Allocations
+from nodeplug.plugin.container_runtime import ContainerRuntime
 from nodeplug.plugin.hooks.calls import Hooks
 from nodeplug.plugin.hooks.driver import Driver
 from nodeplug.plugin.hooks.timing import HookCrashed
@@ -26,7 +29,6 @@ from nodeplug.plugin.snapshot import (
     take_snapshot,
     with_devices,
 )
-from nodeplug.plugin.withholding import Withholding
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +41,6 @@ _MAX_SETTLE_SECONDS = 0.5
 _MAX_LINES = 20  # about devices, for one change
 
 
-class Cdi(Protocol):
-    """What the container runtime does about it."""
-
-    on_change: Callable[[], None]
-
-    async def ask_about(self, snapshot: Snapshot) -> None: ...
-
-    def lacking(self, offer: Offer) -> Mapping[str, Reason]: ...
-
-    def refusals(self) -> list[Reason]: ...
-
-
 class Inventory:
     """`screen` keeps back what the APIs in use cannot carry, or raises DriverError."""
 
@@ -59,7 +49,8 @@ class Inventory:
         driver: Driver,
         api: Api,
         screen: Callable[[Snapshot], Snapshot],
-        cdi: Cdi,
+        cdi: ContainerRuntime,
+        allocations: Allocations,
         hooks: Hooks,
         status: Status,
         metrics: Metrics,
@@ -73,9 +64,13 @@ class Inventory:
         self._status = status
         self._metrics = metrics
         self._clock = clock
-        self._withholding = Withholding(driver, hooks, status)
+        self._allocations = allocations
+        self.features = Features()
+        self._unwritable: dict[str, tuple[Reason, Callable[[Offer], bool]]] = {}
+        self._has_dra = api == "dra"
         hooks.jobs.on_change = hooks.stuck.on_change = self._offer
         cdi.on_change = self._judge
+        allocations.on_change = self._holders_changed
         self._logged: set[Reason] = set()
         # Reads which devices are inside pods, where `discover` cannot see them. It blocks.
         self.away: Callable[[], list[Device]] | None = None
@@ -101,10 +96,16 @@ class Inventory:
         assert self._found is not None
         return self._found
 
-    async def first(self) -> None:
-        """Wait until there is a snapshot."""
-        while self._snapshot is None:
-            await self._replaced.wait()
+    def learn(self, features: Features) -> None:
+        self.features = features
+        self._offer()
+
+    def cannot_write(
+        self, what: str, reason: Reason | None, needs_it: Callable[[Offer], bool]
+    ) -> None:
+        if self._unwritable.pop(what, None) or reason:
+            self._unwritable |= {what: (reason, needs_it)} if reason else {}
+            self._offer()
 
     async def follow(self, on_snapshot: Callable[[Snapshot], object]) -> NoReturn:
         """Tell of the current snapshot, and of each change. A scan that finds none makes none."""
@@ -164,34 +165,42 @@ class Inventory:
             away = await asyncio.to_thread(self.away) if self.away else []
             snapshot = await self._hooks.discover(digest, read_watch)
         except NodeplugError as error:
-            self._failed(error)
+            await self._failed(error)
         else:
             if self._failures:
                 log.info("discovery works again")
             self._failures, self._last_failure = 0, ""
             if snapshot is not self._screened:
                 await self._cdi.ask_about(snapshot)
+                if not self._has_dra and snapshot.offers("dra"):
+                    self._has_dra = True
+                    await self._allocations.find_claims(ask=True)
+                await self._allocations.refresh(snapshot)
             self._status.set("discovery", None)
-            self._replace(snapshot)
         if watched is not None and await events.follow(watched):
             self._stale.set()  # a change between the scan and the watch would be lost
 
-    def _failed(self, error: NodeplugError) -> None:
+    async def _failed(self, error: NodeplugError) -> None:
         if self._snapshot is None and not isinstance(error, PrepareError):
             raise error  # a mistake in the driver, which waiting will not cure
         self._failures += 1
-        if str(error) != self._last_failure:
-            self._last_failure = str(error)
-            crash = error.__cause__ if isinstance(error, HookCrashed) else None
+        crash = error.__cause__ if isinstance(error, HookCrashed) else None
+        if f"{error} {crash}" != self._last_failure:
+            self._last_failure = f"{error} {crash}"
             log.error("discovery failed: %s", error, exc_info=crash)
         reason = Reason("discovery", error.cause, error.fix, "discovery is failing")
         if self._screened is None:
             self._status.set("discovery", reason)
         elif self._failures == _FAILURES_BEFORE_UNHEALTHY:
-            self._replace(all_unhealthy(self._screened, str(reason)))
+            await self._allocations.refresh(all_unhealthy(self._screened, str(reason)))
 
-    def _replace(self, snapshot: Snapshot) -> None:
-        if snapshot is not self._screened:
+    def _holders_changed(self) -> None:
+        unknown, snapshot = self._allocations.current.unknown, self._allocations.discovered
+        if self._status.set("holders", unknown) and unknown:
+            log.warning("%s", unknown)
+        if snapshot is self._screened or snapshot is None:
+            self._offer()
+        else:
             self._screened = snapshot
             self._hooks.jobs.kinship.learn(snapshot.devices())
             self._judge()
@@ -217,7 +226,15 @@ class Inventory:
     def _offer(self) -> None:
         if self._found is None:
             return
-        snapshot = self._withholding.apply(self._found)
+        self._status.set("slow hook", self._hooks.jam())
+        unwritable = {
+            offer.name: reason
+            for reason, needs_it in self._unwritable.values()
+            for offer in filter(needs_it, self._found.resources.values())
+        }
+        holders, hooks = self._allocations.current, self._hooks.state()
+        snapshot = advertised(self._found, holders, hooks, self.features, unwritable)
+        self._allocations.await_ends(snapshot.awaited)
         if snapshot == self._snapshot:
             return
         before = self._snapshot.resources if self._snapshot else {}
@@ -236,7 +253,7 @@ class Inventory:
         extra = {"resource": offer.name}
         count = len(offer.devices)
         unhealthy = [device for device in offer.devices.values() if not device.healthy]
-        absent = len(offer.withheld | offer.unusable.keys())
+        absent = len(offer.withheld)
         withheld = f", {absent} withheld" if absent else ""
         log.info(
             "offering %s through %s: %d devices, %d unhealthy%s",
@@ -248,6 +265,10 @@ class Inventory:
         for device in news[:_MAX_LINES]:
             reason = device.reason or "no reason given"
             log.warning("device %s is unhealthy: %s", device.id, reason, extra=extra)
+        said = before.withheld if before else {}
+        held = [id_ for id_, r in offer.withheld.items() if r.kind == "held" and said.get(id_) != r]
+        for id_ in held[:_MAX_LINES] if not self._allocations.current.unknown else ():
+            log.info("device %s is kept back: %s", id_, offer.withheld[id_], extra=extra)
         self._metrics.set(names.DEVICES, offer.name, value=count)
         self._metrics.set(names.UNHEALTHY, offer.name, value=len(unhealthy))
         self._metrics.set(names.WITHHELD, offer.name, value=absent)

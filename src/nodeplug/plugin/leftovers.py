@@ -6,7 +6,7 @@ Up to Kubernetes 1.33 a dead DRA socket keeps its slices alive, and later kubele
 import contextlib
 
 from nodeplug.host import layout
-from nodeplug.plugin.device.held import digests_offered_by
+from nodeplug.plugin.holds import digests_offered_by
 from nodeplug.plugin.served_sockets import remove_dead_sockets, sockets_by_digest, sockets_of
 from nodeplug.plugin.settings import Settings
 

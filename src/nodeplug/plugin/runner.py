@@ -14,17 +14,18 @@ from nodeplug.host.files import fix_for
 from nodeplug.host.procfs import PROC
 from nodeplug.model.devices import APIS, Api
 from nodeplug.model.errors import ConfigError, DriverError, NodeplugError, Reason, ServeError
+from nodeplug.plugin.advertised import Features, advertised
+from nodeplug.plugin.allocations import Allocations
 from nodeplug.plugin.container_runtime import ContainerRuntime
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.holders.attaching import attach_handle
-from nodeplug.plugin.holders.following import Follower
 from nodeplug.plugin.hooks.calls import Hooks
 from nodeplug.plugin.hooks.driver import Driver, check_driver, is_network_driver
+from nodeplug.plugin.hooks.handle import PluginHandle, give_handle
 from nodeplug.plugin.inventory import Inventory
 from nodeplug.plugin.leftovers import remove_leftovers
 from nodeplug.plugin.observe.http import serve_probes
 from nodeplug.plugin.observe.logs import handlers_on_a_thread
-from nodeplug.plugin.observe.metrics import CONFIG_IN_USE, Metrics
+from nodeplug.plugin.observe.metrics import Metrics
 from nodeplug.plugin.observe.status import Status
 from nodeplug.plugin.served_sockets import ServedSockets
 from nodeplug.plugin.settings import Settings, configure
@@ -99,11 +100,10 @@ class Plugin:
         driver.host_root = settings.host_root
         clock = clock or Clock()
         metrics = Metrics(driver.metrics_prefix)
-        if driver._config_in_use:
-            metrics.sample(CONFIG_IN_USE, driver._config_in_use)
         boot_id = PROC.boot_id() if boot_id is None else boot_id
         hooks = Hooks(driver, clock, metrics, settings.stuck_directories(driver.name), boot_id)
         self._running: set[Api] = set()
+        self._retired: asyncio.Task[None] | None = None
         self.status = Status()
         waiting = Reason("starting", "waiting for the driver to start and discover its devices")
         self.status.set("runner", waiting)
@@ -111,14 +111,26 @@ class Plugin:
         screen = functools.partial(judge, driver, default=settings.api)
         runtime = ContainerRuntime(driver, settings, clock)
         updates = StatusUpdates()
-        ledger = attach_handle(driver, settings, serving=True, updates=updates)
+        allocations = Allocations(driver, settings, runtime, clock)
+        give_handle(
+            driver, handle := PluginHandle(driver.name, settings, allocations, updates, metrics)
+        )
         self.context = Context(
             driver=driver,
-            ledger=ledger,
+            handle=handle,
+            allocations=allocations,
             status_updates=updates,
             settings=settings,
             inventory=Inventory(
-                driver, settings.api, screen, runtime, hooks, self.status, metrics, clock
+                driver,
+                settings.api,
+                screen,
+                runtime,
+                allocations,
+                hooks,
+                self.status,
+                metrics,
+                clock,
             ),
             runtime=runtime,
             hooks=hooks,
@@ -141,7 +153,9 @@ class Plugin:
             if context.settings.listen:
                 await stack.enter_async_context(serve_probes(context.settings.listen, context))
             await asyncio.to_thread(remove_leftovers, context.driver.name, context.settings)
-            await context.hooks.start()
+            # Before `start`, in which a driver may destroy what no claim has.
+            await context.allocations.find_claims(ask=context.settings.api == "dra")
+            await context.allocations.keep_looking_during(context.hooks.start())
             stack.push_async_callback(context.hooks.stop)
             try:
                 async with asyncio.TaskGroup() as tasks:
@@ -149,7 +163,7 @@ class Plugin:
                     tasks.create_task(context.sockets.supervise())
                     tasks.create_task(context.runtime.run())
                     tasks.create_task(context.inventory.run())
-                    tasks.create_task(Follower(context, lambda: "dra" in self._running).run())
+                    tasks.create_task(context.allocations.run())
                     try:
                         await context.inventory.follow(lambda found: self._start_apis(found, tasks))
                     finally:
@@ -161,6 +175,11 @@ class Plugin:
     def _start_apis(self, snapshot: Snapshot, tasks: asyncio.TaskGroup) -> None:
         """An API starts with its first resource and then stays, as it may have claims to undo."""
         first, wanted = not self._running, _apis(snapshot, self.context.settings.api)
+        wanted |= {"device-plugin"} if snapshot.retired else set()
+        if snapshot.dra_retired and "dra" not in {*wanted, *self._running} and not self._retired:
+            self._retired = tasks.create_task(self._serve_retired_claims())
+        elif "dra" in wanted and self._retired:
+            self._retired.cancel()
         for api in set(APIS) - self._running:
             status = self.status.part(api)  # which forgets why it last failed to start
             if api in wanted:
@@ -171,6 +190,15 @@ class Plugin:
                 )
                 tasks.create_task(plugin.run() if first else self._run_added(api, plugin))
         self.status.set("runner", None)
+
+    async def _serve_retired_claims(self) -> None:
+        """What is on offer now must not suffer from what was, so it has no say in /ready."""
+        from nodeplug.plugin.dra.lingering import serve_retired
+
+        try:
+            await serve_retired(replace(self.context, status=Status()))
+        finally:
+            self._retired = None
 
     async def _run_added(self, api: Api, plugin: ApiPlugin) -> None:
         """If the settings do not allow it, the other API serves on, and the next change retries."""
@@ -199,13 +227,20 @@ async def scan_once(driver: Driver, settings: Settings) -> Snapshot:
     """Start the driver, discover once and stop it, serving nothing. Raises NodeplugError."""
     check_driver(driver)
     driver.host_root = settings.host_root
-    attach_handle(driver, settings, serving=False)
-    hooks = Hooks(driver, Clock(), Metrics(""), {}, "")
+    clock, metrics = Clock(), Metrics("")
+    runtime = ContainerRuntime(driver, settings, clock)
+    allocations = Allocations(driver, settings, runtime, clock, serving=False)
+    give_handle(driver, PluginHandle(driver.name, settings, allocations, StatusUpdates(), metrics))
+    hooks = Hooks(driver, clock, metrics, {}, "")
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(hooks.close)
+        await allocations.find_claims(ask=settings.api == "dra")
         await hooks.start()
         stack.push_async_callback(hooks.stop)
-        return await hooks.discover(lambda found: take_snapshot(found, driver.name, settings.api))
+        found = await hooks.discover(lambda found: take_snapshot(found, driver.name, settings.api))
+        await allocations.refresh(found)
+        everything = Features(taints=True, counters=True)  # it asks no cluster
+        return advertised(found, allocations.current, hooks.state(), everything, {})
 
 
 async def serve(

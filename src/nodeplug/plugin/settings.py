@@ -4,13 +4,12 @@ import logging
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from nodeplug.host import layout
 from nodeplug.model.devices import APIS, Api
 from nodeplug.model.errors import ConfigError
 from nodeplug.model.names import digest
-from nodeplug.plugin.hooks.driver import Driver
 from nodeplug.plugin.observe.logs import level_number
 
 
@@ -65,8 +64,12 @@ class Settings:
         }
 
 
+class _Named(Protocol):
+    name: str
+
+
 def configure(
-    driver: Driver, *, domain: str | None = None, log_level: str | None = None, **given: Any
+    driver: _Named, *, domain: str | None = None, log_level: str | None = None, **given: Any
 ) -> Settings:
     """Take the keywords of `serve`: name the driver, set the log level, and return the rest."""
     known = {field.name: field.type for field in fields(Settings)}

@@ -1,11 +1,12 @@
 """What one `discover` found, checked and in a fixed order. No I/O."""
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from nodeplug.model.devices import Api, CounterSet, Device, Resource
+from nodeplug.model.devices import Api, CounterSet, Device, Quantity, Resource
 from nodeplug.model.errors import DriverError, Reason
 from nodeplug.model.names import full_name, resource_name_problem
 
@@ -14,14 +15,32 @@ MAX_DEVICES = 100_000  # of all resources together
 
 @dataclass(frozen=True)
 class Offer:
-    """One resource: its full name, and its devices by ID, in order of ID."""
+    """One resource: its full name, and its devices by ID, in order of ID.
+
+    special: the IDs of those with exclusive names, a whole, counters or taints.
+    unusable: by ID, those that cannot be prepared, so that a request for one is refused.
+    pre_start: its containers must wait for PreStartContainer.
+    withheld: by ID, why a device is not listed. Only `advertised` decides that.
+    followed: held IDs that are no longer discovered, though their hardware is there.
+    """
 
     name: str
     api: Api
     devices: Mapping[str, Device]
-    withheld: frozenset[str] = frozenset()  # the IDs of those that no further pod should get
-    # By ID, those that cannot be prepared. They are not listed, and a request for one is refused.
+    special: frozenset[str] = frozenset()
     unusable: Mapping[str, Reason] = dataclasses.field(default_factory=dict)
+    pre_start: bool = False
+    withheld: Mapping[str, Reason] = dataclasses.field(default_factory=dict)
+    followed: frozenset[str] = frozenset()
+
+    def as_shown(self) -> "Offer":
+        """For `scan` and `try`: a device that no pod can get is unhealthy, with its reason."""
+        kept_back = {
+            id_: dataclasses.replace(self.devices[id_], healthy=False, reason=str(reason))
+            for id_, reason in self.withheld.items()
+            if self.devices[id_].healthy
+        }
+        return dataclasses.replace(self, devices={**self.devices, **kept_back})
 
 
 @dataclass(frozen=True)
@@ -31,6 +50,23 @@ class Snapshot:
     resources: Mapping[str, Offer]
     counter_sets: tuple[CounterSet, ...] = ()
     faults: tuple[Reason, ...] = ()  # of the resources and counter sets that are left out
+    retired: frozenset[str] = frozenset()  # served with no devices, for the pods that hold some
+    dra_retired: bool = False  # the same, of the DRA driver
+    awaited: frozenset[str] = frozenset()  # the holders whose end would change what is listed
+
+    def find(self, api: Api, resource: str, id_: str) -> Device | None:
+        """Under DRA all resources share one pool."""
+        offers = self.offers(api) if api == "dra" else [self.resources.get(resource)]
+        found = (offer.devices.get(id_) for offer in offers if offer and offer.api == api)
+        return next(filter(None, found), None)
+
+    def offer_of(self, device: Device, domain: str) -> Offer:
+        name = full_name(device.resource, domain)
+        return self.resources.get(name) or Offer(name, "dra", {})
+
+    @functools.cached_property
+    def budgets(self) -> dict[str, Mapping[str, Quantity]]:
+        return {each.name: each.counters for each in self.counter_sets}
 
     def offers(self, api: Api) -> list[Offer]:
         return [offer for offer in self.resources.values() if offer.api == api]
@@ -97,7 +133,8 @@ def take_snapshot(found: object, domain: str, default_api: Api) -> Snapshot:
         else:
             unusable = {id_: _duplicate(id_, name) for id_ in sorted(twice[name])}
             api, ordered = min(apis[name], default=default_api), dict(sorted(devices[name].items()))
-            offers[name] = Offer(name, api, ordered, unusable=unusable)
+            special = frozenset(d.id for d in ordered.values() if d.exclusive or d.part_of or d.dra)
+            offers[name] = Offer(name, api, ordered, special, unusable)
     sound = tuple(counter_sets[name] for name in sorted(counter_sets.keys() - ambiguous))
     return Snapshot(offers, sound, tuple(faults))
 

@@ -140,7 +140,7 @@ def test_the_charts_values_load_without_a_warning(tmp_path, caplog):
 def test_a_reload_with_a_slip_gives_no_more_than_the_last_good_file(booted, scratch, caplog):
     def offered(line):
         path.write_text(FILE % {"group": STICK % line, "resource": "", "top": ""})
-        return list(scan(agent)), agent._config_in_use()
+        return list(scan(agent)), agent._live.in_use
 
     path = scratch / "c.yaml"
     path.write_text(FILE % {"group": STICK % "serial: A1000001", "resource": "", "top": ""})

@@ -1,9 +1,12 @@
 import asyncio
+import contextlib
 import inspect
 import json
 import re
+from unittest import mock
 
 from nodeplug.host.files import resolve
+from nodeplug.plugin.observe import http
 from tests.agent.support import agent_for
 
 
@@ -35,8 +38,10 @@ class Rig:
             await self.served.stop()
         self.configure(*resources)
         agent = agent_for(self.tree.root, config=self._config, domain=domain)
-        links = {"host_plugin_directory": self.kubelet.plugin_directory}
-        self.served = await self.kubelet.serve(agent, listen="127.0.0.1:0", **links | settings)
+        bound = http._bind("127.0.0.1:0")
+        self._address = bound.getsockname()
+        with mock.patch.object(http, "_bind", return_value=bound):
+            self.served = await self.kubelet.serve(agent, listen="127.0.0.1:0", **settings)
 
     async def hold(self, resource):
         """A pod with one device of the resource."""
@@ -52,11 +57,14 @@ class Rig:
     def devices(self, name):
         offers = self.served.snapshot.resources
         offer = offers.get(f"{self.served.driver.name}/{name}")
-        return list(offer.devices.values()) if offer else []
+        return list(offer.as_shown().devices.values()) if offer else []
 
-    def metric(self, name):
+    async def metric(self, name):
         """Its values, by the tuple of their labels' values."""
-        text = self.served._plugin.context.metrics.render().decode()
+        reader, writer = await asyncio.open_connection(*self._address)
+        with contextlib.closing(writer):
+            writer.write(b"GET /metrics HTTP/1.1\r\n\r\n")
+            text = (await reader.read()).decode()
         found = re.findall(rf"^{name}{{(.*)}} (.*)$", text, re.MULTILINE)
         return {tuple(re.findall('"(.*?)"', labels)): float(value) for labels, value in found}
 
@@ -67,14 +75,23 @@ class Rig:
         return path if self.tree.path(path).exists() else None
 
     async def until(self, check, what):
-        """With a quick clock, as the agent asks the kubelet only every few seconds."""
+        """No time is skipped, so that a timer cannot stand in for an event that was missed."""
+        return await self.kubelet.wait_until(check, what)
+
+    async def after_polls(self, check, what):
+        """For what sends no event, and so is asked about: a pod's end, or a container's start."""
 
         async def reached():
             if inspect.isawaitable(result := check()):
                 result = await result
             if not result:
                 await self.kubelet.advance(1)
-                await asyncio.sleep(0.01)
             return result
 
         return await self.kubelet.wait_until(reached, what)
+
+    async def metric_is(self, name, values):
+        async def reached():
+            return await self.metric(name) == values
+
+        await self.after_polls(reached, f"{name} to be {values}")

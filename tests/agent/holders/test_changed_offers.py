@@ -70,7 +70,7 @@ async def test_the_device_waits_for_its_holder_and_is_then_released(rig, change,
     if pod.claims:
         await rig.until(lambda: is_registered(rig), "the old driver")
     await rig.release(pod)
-    await rig.until(lambda: rig.devices(after["name"])[0].healthy, "the release")
+    await rig.after_polls(lambda: rig.devices(after["name"])[0].healthy, "the release")
     await rig.hold(after)
 
 
@@ -96,7 +96,7 @@ async def test_a_change_of_domain(rig):
     await rig.start(resource, domain="new.test")
     await until_blocked(rig, "x", pod)
     await rig.release(pod)
-    await rig.until(lambda: rig.devices("x")[0].healthy, "the release")
+    await rig.after_polls(lambda: rig.devices("x")[0].healthy, "the release")
 
 
 async def test_an_alias_of_a_cdi_device(rig):
@@ -114,20 +114,20 @@ async def test_an_alias_of_a_cdi_device(rig):
 
 
 @pytest.mark.parametrize(
-    "after",
+    ("after", "offered"),
     [
-        [paths("y", "/dev/a", count=2)],
-        [paths("y", "/dev/a"), paths("z", "/dev/a")],
-        [paths("x", "/dev/a"), paths("y", "/dev/a")],
-        [paths("y", "/dev/b")],
+        ([paths("y", "/dev/a", count=3)], 2),  # the holder has the third
+        ([paths("y", "/dev/b")], 1),
+        ([paths("y", "/dev/a"), paths("z", "/dev/a")], 0),
+        ([paths("x", "/dev/a"), paths("y", "/dev/a")], 0),
     ],
-    ids=["count", "two new resources", "a second resource", "another node"],
+    ids=["count", "another node", "two new resources", "a second resource"],
 )
-async def test_what_is_shared_on_purpose_or_not_held_stays_healthy(rig, after):
+async def test_only_what_is_shared_on_purpose_or_not_held_is_offered(rig, after, offered):
     await rig.start(before := paths("x", "/dev/a"))
     await rig.hold(before)
     await rig.start(*after)
-    assert {device.healthy for device in rig.devices("y")} == {True}
+    assert len(rig.kubelet.resources["devic.es/y"].healthy) == offered
 
 
 async def test_a_claim_keeps_its_health_through_a_rename_as_the_scheduler_guards_it(rig):
@@ -135,7 +135,7 @@ async def test_a_claim_keeps_its_health_through_a_rename_as_the_scheduler_guards
     await rig.hold(before)
     await rig.start(paths("y", "/dev/a", api="dra"))
     assert [device.healthy for device in rig.devices("y")] == [True]
-    await rig.until(lambda: rig.metric("nodeplug_held_devices") == {("devic.es/y",): 1}, "held")
+    await rig.metric_is("nodeplug_held_devices", {("devic.es/y",): 1})
 
 
 async def test_a_containers_other_device_keeps_its_health(rig):
@@ -152,7 +152,7 @@ async def test_the_old_resource_stays_registered_until_its_holder_ends(rig):
     await rig.until(lambda: is_connected(rig, "devic.es/x"), "the old registration")
     assert rig.kubelet.resources["devic.es/x"].capacity == 0
     await rig.release(pod)
-    await rig.until(lambda: not is_connected(rig, "devic.es/x"), "its end")
+    await rig.after_polls(lambda: not is_connected(rig, "devic.es/x"), "its end")
 
 
 async def test_a_rename_can_be_taken_back(rig):
@@ -172,7 +172,7 @@ async def test_a_claim_can_restart_and_end_with_no_api_server(rig, scratch):
     await rig.until(lambda: is_registered(rig), "the old driver")
     assert rig.node_in(await rig.kubelet.restart_container(pod)) == "/dev/a"
     await rig.release(pod)
-    await rig.until(lambda: not is_registered(rig), "the old driver's end")
+    await rig.after_polls(lambda: not is_registered(rig), "the old driver's end")
     assert rig.served.status.ready
 
 
@@ -186,9 +186,9 @@ async def test_a_pod_with_a_claim_from_the_old_slices_is_refused_and_can_end(rig
         await rig.kubelet.wait_for_pod(late)
     await rig.release(holder)
     later = rig.kubelet.clock.now() + 60
-    await rig.until(lambda: rig.kubelet.clock.now() > later, "a minute")
+    await rig.after_polls(lambda: rig.kubelet.clock.now() > later, "a minute")
     await rig.release(late)
-    await rig.until(lambda: not is_registered(rig), "the old driver's end")
+    await rig.after_polls(lambda: not is_registered(rig), "the old driver's end")
 
 
 async def test_the_old_slices_are_deleted_if_that_is_allowed(rig):
@@ -209,7 +209,6 @@ async def test_a_second_agent_of_the_domain_is_not_disturbed(rig):
     for resource in both:
         await rig.hold(resource)
     await rig.start(paths("y", "/dev/c"))
-    await rig.until(lambda: rig.metric("nodeplug_held_devices"), "a round")
     await other.restart()
     for resource in both:
         await rig.hold(resource)
@@ -227,12 +226,13 @@ async def test_another_plugins_holder_counts_once_that_plugin_has_gone(rig, api)
     other = await rig.kubelet.serve(Smarter())
     pod = await rig.kubelet.run_pod({"smarter-devices/a": 1})
     await rig.start(paths("x", "/dev/a", api=api))
-    await rig.until(lambda: rig.devices("x")[0].healthy, "sharing with a running plugin")
+    await rig.after_polls(lambda: rig.devices("x")[0].healthy, "sharing with a running plugin")
     await other.stop()
     shutil.rmtree(rig.kubelet.plugin_directory / "nodeplug")
+    await rig.after_polls(lambda: not rig.devices("x")[0].healthy, "the other plugin's end")
     await until_blocked(rig, "x", pod)
     await rig.release(pod)
-    await rig.until(lambda: rig.devices("x")[0].healthy, "the release")
+    await rig.after_polls(lambda: rig.devices("x")[0].healthy, "the release")
     assert not is_connected(rig, "smarter-devices/a")
 
 
@@ -243,10 +243,10 @@ async def test_a_wrong_kubelet_root_starts_and_says_what_to_do(rig, scratch, cap
         paths("y", "/dev/a"), spare := paths("z", "/dev/b"), kubelet_root=scratch / "no"
     )
     await rig.release(pod)
-    await rig.until(lambda: "To release a device by hand" in caplog.text, "the advice")
+    await rig.after_polls(lambda: "To release a device by hand" in caplog.text, "the advice")
     assert not rig.devices("y")[0].healthy
     await rig.hold(spare)
-    await rig.until(lambda: rig.devices("y")[0].healthy, "the release")
+    await rig.after_polls(lambda: rig.devices("y")[0].healthy, "the release")
 
 
 async def test_a_damaged_checkpoint_releases_nothing(rig, caplog):
@@ -259,7 +259,7 @@ async def test_a_damaged_checkpoint_releases_nothing(rig, caplog):
     rig.configure(paths("z", "/dev/a"))
     await rig.until(lambda: rig.devices("z") and "is damaged" in caplog.text, "the reload")
     assert not rig.devices("z")[0].healthy
-    await rig.until(lambda: not rig.metric("nodeplug_held_devices"), "no guess in the metrics")
+    assert not await rig.metric("nodeplug_held_devices"), "no guess in the metrics"
     warnings = [r for r in caplog.records if r.levelno == logging.WARNING]
     assert sum("is damaged" in record.message for record in warnings) == 1
 
@@ -275,7 +275,8 @@ async def test_scan_shows_the_holder_and_the_real_node(rig):
         host_root=rig.tree.root,
     )
     found = await scan_once(agent_for(rig.tree.root, json.dumps(sticks("new"))), settings)
-    assert [(d.nodes[0].host_path, pod.uid in d.reason) for d in found.devices()] == [
+    shown = found.resources["devic.es/new"].as_shown().devices.values()
+    assert [(d.nodes[0].host_path, pod.uid in d.reason) for d in shown] == [
         ("/dev/ttyUSB0", True),
         ("/dev/ttyUSB1", False),
     ]

@@ -12,19 +12,24 @@ from pathlib import Path
 import pytest
 import yaml
 
-from nodeplug import DeviceNode
-from nodeplug.agent.holders.anchors import anchored
-from nodeplug.agent.holders.containers import containers_by_pod
-from nodeplug.agent.holders.holds import fingerprint_of, renumbered
-from nodeplug.agent.holders.links import Link, Links, device_mark
-from nodeplug.agent.holders.staleness import Staleness
-from nodeplug.kubelet.errors import PodError
+from nodeplug import Device, DeviceNode, Driver
+from nodeplug.kubelet import PodError
 from nodeplug.plugin.dra.claims.jobs import Claims
-from nodeplug.plugin.holders.ledger import LinkDirectory
+from nodeplug.plugin.replug import (
+    HostPaths,
+    Link,
+    Links,
+    Origin,
+    device_mark,
+    fingerprint,
+    path_on_host,
+    renumbered,
+)
 from tests.agent.holders.support import Rig, paths, sticks
 from tools.usb import Usb
 
 both_apis = pytest.mark.parametrize("api", ["device-plugin", "dra"])
+STANDARD = "/var/lib/kubelet/device-plugins"
 PORTS = {"A": "1-1", "B": "1-2"}
 
 
@@ -46,6 +51,7 @@ async def after_a_restart(rig, pod):
     try:
         return rig.node_in(await rig.kubelet.restart_container(pod))
     except PodError:
+        assert pod.phase != "Failed", pod.message
         return None
 
 
@@ -105,12 +111,15 @@ async def test_another_release_follows_the_links_only_while_their_agent_is_down(
     await until_stale(rig, 2)
     other = Rig(rig.kubelet, rig.tree, scratch / "other.json")
     await other.start(paths("x", "/dev/a"), domain="example.com")
-    await rig.until(lambda: other.metric("nodeplug_stale_devices"), "the other's count")
-    assert other.metric("nodeplug_stale_devices") == {("example.com/x",): 0}
+    assert await other.metric("nodeplug_stale_devices") == {("example.com/x",): 0}
 
     await rig.served.stop()
     usb.plug("B", PORTS["B"])
-    await until_it_gets(rig, pods["B"], "/dev/ttyUSB0")
+
+    async def is_followed():
+        return await after_a_restart(rig, pods["B"]) == "/dev/ttyUSB0"
+
+    await rig.after_polls(is_followed, "the other agent to notice that the first has gone")
 
 
 @both_apis
@@ -161,30 +170,17 @@ async def test_a_holder_keeps_its_own_port_of_an_adapter_with_two(rig, usb, afte
     assert not any(device.healthy for device in rig.devices("new"))
 
 
-async def test_the_nodes_of_a_holder_are_watched_though_nothing_selects_them(rig, usb):
-    await rig.start(resource := sticks())
-    pod = await rig.hold(resource)
-    await rig.start(paths("x", "/dev/a"))
-    assert rig.tree.path(rig.node_in(pod)) in rig.served.driver.watch
+@both_apis
+async def test_a_holder_is_followed_though_nothing_selects_its_hardware(rig, usb, api):
+    pods = await hold_both(rig, usb, sticks(api=api))
+    await rig.start(paths("x", "/dev/a", api=api))
+    swap(usb)
+    await until_it_gets(rig, pods["A"], "/dev/ttyUSB1")
 
 
-async def test_a_claim_that_has_its_nodes_needs_no_further_job(rig, usb, monkeypatch):
+async def test_claims_whose_nodes_stay_need_no_further_job(rig, usb, monkeypatch):
     await rig.start(resource := paths("x", "/dev/[ab]", api="dra"))
-    restores, context = [], rig.served._plugin.context
-
-    async def restore(self, uid, deadline):
-        restores.append(uid)
-
-    monkeypatch.setattr(Claims, "restore", restore)
-    for count in (1, 2):
-        await rig.hold(resource)
-        await rig.until(lambda n=count: len(context.ledger.findings.redirects) == n, "a scan")
-    assert restores == []
-
-
-async def test_a_claim_that_has_ended_needs_no_further_job(rig, usb, monkeypatch):
-    await rig.start(resource := paths("x", "/dev/[ab]", api="dra"))
-    restores, ledger = [], rig.served._plugin.context.ledger
+    restores = []
 
     async def restore(self, uid, deadline):
         restores.append(uid)
@@ -192,10 +188,91 @@ async def test_a_claim_that_has_ended_needs_no_further_job(rig, usb, monkeypatch
     monkeypatch.setattr(Claims, "restore", restore)
     for _ in range(2):
         pod = await rig.hold(resource)
-        await rig.until(lambda: ledger.findings.redirects, "a scan")
+        await rig.metric_is("nodeplug_held_devices", {("devic.es/x",): 1})
         await rig.release(pod)
-        await rig.until(lambda: not ledger.findings.redirects, "another scan")
+        await rig.metric_is("nodeplug_held_devices", {("devic.es/x",): 0})
     assert restores == []
+
+
+@both_apis
+async def test_a_numbered_path_follows_its_hardware_and_keeps_its_id(rig, usb, api):
+    await rig.start(resource := paths("serial", "/dev/ttyUSB*", api=api))
+    pod = await rig.hold(resource)
+    own, other = sorted(PORTS, key=lambda serial: usb.node_of(serial) != rig.node_in(pod))
+    swap(usb)
+    await until_it_gets(rig, pod, usb.node_of(own))
+
+    def kept_back():
+        return [d.nodes[0].host_path for d in rig.devices("serial") if not d.healthy]
+
+    await rig.until(lambda: kept_back() == [usb.node_of(own)], "the node that it has now")
+    usb.unplug(other)
+    await rig.kubelet.restart()
+    await until_it_gets(rig, pod, usb.node_of(own))
+
+
+class Meters(Driver):
+    """The manual's first driver."""
+
+    name = "meters.example.com"
+
+    def discover(self):
+        for port in self.host_root.glob("dev/serial/by-id/*"):
+            node = DeviceNode(f"/dev/serial/by-id/{port.name}", "/dev/meter")
+            yield Device(port.name, resource="meter", nodes=[node])
+
+
+@both_apis
+async def test_an_authors_driver_survives_a_replug(rig, usb, api):
+    def link():
+        for serial in PORTS:
+            (path := rig.tree.path(f"/dev/serial/by-id/{serial.lower()}")).unlink(missing_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.symlink_to(f"../..{usb.node_of(serial).removeprefix('/dev')}")
+
+    link()
+    await rig.kubelet.serve(Meters(), api=api)
+    claims = [await rig.kubelet.create_claim(Meters.name)] if api == "dra" else []
+    pod = await rig.kubelet.run_pod({} if claims else {f"{Meters.name}/meter": 1}, claims=claims)
+    assert rig.node_in(pod) == usb.node_of("A")
+    swap(usb)
+    link()
+    await until_it_gets(rig, pod, usb.node_of("A"))
+
+
+@both_apis
+@pytest.mark.parametrize("names", [("a", "b"), ("a", "b2"), ("a2", "b2"), ("a",)])
+async def test_each_holder_of_a_two_port_adapter_gets_its_own_port(rig, tree, api, names):
+    def plug(*numbers):
+        shutil.rmtree(adapter := tree.path("/sys/devices/usb1/1-1"), ignore_errors=True)
+        for old in tree.path("/dev").glob("ttyUSB*"):
+            old.unlink()
+        for interface, number in enumerate(numbers):
+            (tty := adapter / f"1-1:1.{interface}/ttyUSB{number}/tty/ttyUSB{number}").mkdir(
+                parents=True
+            )
+            (tty / "uevent").write_text(f"DEVNAME=ttyUSB{number}\n")
+        for name, value in (("idVendor", "0403"), ("idProduct", "6010"), ("serial", "FT")):
+            (adapter / name).write_text(value)
+        for number in numbers:
+            tree.path(f"/dev/ttyUSB{number}").touch()
+
+    def port(name, index):
+        if api == "dra":  # where a piece of hardware belongs to one resource
+            return paths(name, f"/dev/ttyUSB{index}", api=api)
+        resource = sticks(name)
+        resource["groups"][0]["expose"][0]["index"] = index
+        return resource
+
+    Usb(tree.root).plug("FT", "1-1")
+    plug(0, 1)
+    await rig.start(port("a", 0), port("b", 1))
+    pods = [await rig.hold(port(name, 0)) for name in "ab"]
+    pods.sort(key=rig.node_in)
+    await rig.start(*(port(name, index) for index, name in enumerate(names)))
+    plug(1, 2)
+    await until_it_gets(rig, pods[0], "/dev/ttyUSB1")
+    await until_it_gets(rig, pods[1], "/dev/ttyUSB2")
 
 
 async def test_a_claim_follows_a_link_in_by_id(rig, usb):
@@ -205,9 +282,12 @@ async def test_a_claim_follows_a_link_in_by_id(rig, usb):
     await rig.start(resource := paths("x", "/dev/serial/by-id/*", api="dra"))
     pod = await rig.hold(resource)
     link.unlink()
+    usb.unplug("A")
     await until_it_gets(rig, pod, None)
-    link.symlink_to("../../ttyUSB1")
-    await until_it_gets(rig, pod, "/dev/ttyUSB1")
+    usb.plug("other", "1-3")
+    usb.plug("A", "1-4")
+    link.symlink_to("../../ttyUSB2")
+    await until_it_gets(rig, pod, "/dev/ttyUSB2")
 
 
 async def test_links_have_the_hosts_path_and_go_when_unused(rig, usb):
@@ -219,44 +299,35 @@ async def test_links_have_the_hosts_path_and_go_when_unused(rig, usb):
         links[pod.name] = link = rig.kubelet.plugin_directory / on_host.relative_to("/on/host")
         os.utime(link.parents[1], (0, 0))
     await rig.release(ended)
+    await rig.start(resource, paths("x", "/dev/a"), host_plugin_directory="/on/host")
+    await rig.hold(paths("x"))  # at which the kubelet strikes the ended pod
     await rig.until(lambda: not links[ended.name].is_symlink(), "the link's end")
     assert links[kept.name].is_symlink()
 
 
-async def test_a_pod_starts_though_no_link_can_be_made(rig, usb, caplog):
+async def test_a_node_is_never_handed_out_without_its_link(rig, usb):
     await rig.start(resource := sticks())
-    (rig.kubelet.plugin_directory / "nodeplug/links").touch()
-    assert rig.node_in(await rig.hold(resource)) in ("/dev/ttyUSB0", "/dev/ttyUSB1")
-    assert "cannot make links" in caplog.text
-
-
-def run_containers(tree, pod, *numbers):
-    """Number 0 is the sandbox."""
-    cgroup = tree.path(f"/sys/fs/cgroup/kubepods/besteffort/pod{pod.uid}")
-    shutil.rmtree(cgroup, ignore_errors=True)
-    for number in numbers:
-        (cgroup / f"{number:064x}").mkdir(parents=True)
+    (links := rig.kubelet.plugin_directory / "nodeplug/links").touch()
+    with pytest.raises(PodError, match="cannot record the device's links"):
+        await rig.hold(resource)
+    await rig.until(lambda: not rig.kubelet.resources["devic.es/serial"].healthy, "no further pod")
+    links.unlink()
+    await rig.after_polls(lambda: rig.kubelet.resources["devic.es/serial"].healthy, "the cure")
+    await rig.hold(resource)
 
 
 async def until_stale(rig, count):
-    def reached():
-        return rig.metric("nodeplug_stale_devices") == {("devic.es/serial",): count}
-
-    await rig.until(reached, f"{count} stale devices")
+    await rig.metric_is("nodeplug_stale_devices", {("devic.es/serial",): count})
 
 
 @both_apis
 async def test_a_stale_node_is_reported_until_its_container_restarts(rig, usb, api, caplog):
     pods = await hold_both(rig, usb, resource := sticks(api=api))
-    for pod in pods.values():
-        run_containers(rig.tree, pod, 0, 1)
     await until_stale(rig, 0)
     swap(usb)
-    await until_it_gets(rig, pods["A"], "/dev/ttyUSB1")
-    await until_it_gets(rig, pods["B"], "/dev/ttyUSB0")
     await until_stale(rig, 2)
-    assert "restart the container, which then gets /dev/ttyUSB1" in caplog.text
-    run_containers(rig.tree, pods["A"], 0, 2)
+    await rig.until(lambda: "container, which then gets /dev/ttyUSB1" in caplog.text, "the advice")
+    await until_it_gets(rig, pods["A"], "/dev/ttyUSB1")
     await until_stale(rig, 1)
     await rig.start(resource)
     await until_stale(rig, 1)
@@ -265,27 +336,50 @@ async def test_a_stale_node_is_reported_until_its_container_restarts(rig, usb, a
     await until_stale(rig, 2)
     for serial, port in PORTS.items():  # as at first, which suits B's container and not A's
         usb.plug(serial, port)
-    await until_it_gets(rig, pods["B"], "/dev/ttyUSB1")
     await until_stale(rig, 1)
-    run_containers(rig.tree, pods["A"], 0, 3)
+    await until_it_gets(rig, pods["A"], "/dev/ttyUSB0")
     await until_stale(rig, 0)
 
 
-async def test_without_links_a_swap_is_reported_for_good(rig, usb, caplog):
-    await hold_both(rig, usb, sticks(), host_plugin_directory=None)
+@pytest.mark.parametrize(
+    ("directory", "mounts", "on_host"),
+    [
+        ("/tmp/k/device-plugins", [("/", "/")], "/tmp/k/device-plugins"),
+        ("/tmp/k/device-plugins", [("/", "/"), ("/", "/tmp")], "/tmp/k/device-plugins"),
+        (STANDARD, [("/", "/"), ("/data/kubelet/device-plugins", STANDARD)], STANDARD),
+        ("/plugins", [("/", "/"), (STANDARD, "/plugins")], STANDARD),
+        ("/plugins", [("/", "/"), ("/lib/kubelet/device-plugins", "/plugins")], STANDARD),
+        (f"/host{STANDARD}", [("/", "/"), ("/", "/host")], STANDARD),
+        ("/plugins", [("/", "/"), ("/srv/k/device-plugins", "/plugins")], "/srv/k/device-plugins"),
+    ],
+)
+def test_the_hosts_path_is_read_from_the_mounts(directory, mounts, on_host):
+    assert path_on_host(Path(directory), mounts) == Path(on_host)
+
+
+@pytest.mark.parametrize("then", ["the same", "renamed"])
+async def test_links_without_a_note_are_followed(rig, usb, then):
+    """As the release before notes left them."""
+    pods = await hold_both(rig, usb, sticks())
+    await rig.served.stop()
+    notes = list(rig.kubelet.plugin_directory.glob("nodeplug/*/*.json"))
+    assert len(notes) == 2
+    for note in notes:
+        note.unlink()
     swap(usb)
-    await rig.until(lambda: "pass --host-plugin-directory" in caplog.text, "the advice")
-    await until_stale(rig, 2)
+    await rig.start(sticks("new") if then == "renamed" else sticks())
+    await until_it_gets(rig, pods["A"], "/dev/ttyUSB1")
+    await until_it_gets(rig, pods["B"], "/dev/ttyUSB0")
 
 
 def test_a_links_path_never_changes(scratch):
-    links = Links(LinkDirectory(scratch, Path("/plugins/nodeplug/links")))
+    links = Links(scratch, Path("/plugins"))
     facts = {"vendor": "0403", "product": "6001", "serial": "A"}
     mark = device_mark("devic.es/serial", "1-1")
-    (node,) = links.make(mark, fingerprint_of(facts), [DeviceNode("/dev/ttyUSB0")])
+    (path,) = links.make(mark, fingerprint(facts), {"/dev/ttyUSB0": "/dev/ttyUSB0"}).values()
     name = "336ba6337c347462-dc6973d8ca38ef9b-c0ee77d83e2c65a4"
-    assert node.host_path == f"/plugins/nodeplug/links/{name}/dev/ttyUSB0"
-    assert Link.at(node.host_path).device == mark
+    assert path == f"/plugins/nodeplug/links/{name}/dev/ttyUSB0"
+    assert Link.at(path).device == mark
 
 
 @pytest.mark.parametrize(("minor", "passes"), [(0, True), (1, False), (2, False)])
@@ -300,28 +394,6 @@ def test_the_manuals_probe_passes_only_on_the_containers_own_stick(tree, usb, mi
     script = f"stat() {{ echo 0xbc 0x{minor}; }}\n" + script.replace("/sys", f"{tree.root}/sys")
     done = subprocess.run([*shell, script], env={**os.environ, "ZIGBEE_SERIAL": "A"})
     assert (done.returncode == 0) == passes
-
-
-def test_the_stored_replugs_open():
-    stored = Path(__file__).with_name("stored") / "replugs-1.json"
-    assert Staleness(stored)._encode() == stored.read_bytes().strip()
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        "kubepods/pod{uid}/{id}",
-        "pids/kubepods/burstable/pod{uid}/{id}",
-        "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{u_id}.slice/crio-{id}.scope",
-        "kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod{u_id}.slice/cri-containerd-{id}.scope",
-    ],
-)
-def test_containers_are_found_under_each_cgroup_driver(scratch, path):
-    uid, id_ = "0a1b2c3d-0000-4000-8000-123456789abc", "ab" * 32
-    assert containers_by_pod(scratch) is None
-    cgroup = path.format(uid=uid, u_id=uid.replace("-", "_"), id=id_)
-    (scratch / "sys/fs/cgroup" / cgroup).mkdir(parents=True)
-    assert containers_by_pod(scratch) == {uid: {id_}}
 
 
 @pytest.mark.parametrize(
@@ -379,7 +451,7 @@ async def test_a_swap_that_the_agent_has_not_seen_yet_leads_nowhere(rig, tree, a
     usb.plug("A", PORTS["A"])
     await rig.start(resource := sticks(api=api))
     await rig.hold(resource)
-    await rig.until(lambda: "/sys/" in path_for_the_runtime(rig, api), "a path through sysfs")
+    assert "/sys/" in path_for_the_runtime(rig, api), "already for its first container"
     path = f"{tree.root}{path_for_the_runtime(rig, api)}"
     assert os.path.samefile(path, tree.path("/dev/ttyUSB0"))
 
@@ -388,7 +460,8 @@ async def test_a_swap_that_the_agent_has_not_seen_yet_leads_nowhere(rig, tree, a
     assert usb.node_of("B") == "/dev/ttyUSB0"
     assert not os.path.exists(path)
     # The same swap, between a scan and the making of its paths.
-    assert anchored("/dev/ttyUSB0", PORTS["A"], tree.root) == "/dev/nodeplug-unplugged/dev/ttyUSB0"
+    late = HostPaths(tree.root, tree.root).guarded("/dev/ttyUSB0", Origin("", PORTS["A"]))
+    assert late == "/dev/nodeplug-unplugged/dev/ttyUSB0"
 
 
 async def test_a_claim_has_a_mount_that_fails_once_its_device_has_left(rig, tree):
@@ -397,7 +470,6 @@ async def test_a_claim_has_a_mount_that_fails_once_its_device_has_left(rig, tree
     usb.plug("A", PORTS["A"])
     await rig.start(resource := sticks(api="dra"))
     await rig.hold(resource)
-    await rig.until(lambda: "/sys/" in path_for_the_runtime(rig, "dra"), "a path through sysfs")
     (mount,) = edits_of_the_only_claim(rig)["mounts"]
     assert tree.path(mount["hostPath"]).is_dir() and "ro" in mount["options"]
 

@@ -6,7 +6,7 @@ import pytest
 
 from nodeplug import Timeouts
 from nodeplug.kubelet.errors import PodError
-from nodeplug.plugin.device import settling
+from nodeplug.plugin.device import kubelet_bugs
 from tests.plugin.rig import NAME, Listed, devices
 from tools.waiting import eventually
 
@@ -56,7 +56,7 @@ async def test_an_allocate_fails_if_its_device_goes_meanwhile(rig, driver):
 async def test_the_reply_does_not_overtake_the_list_that_brings_its_device_back(
     rig, driver, monkeypatch
 ):
-    monkeypatch.setattr(settling, "_SECONDS", 20)
+    monkeypatch.setattr(kubelet_bugs, "_SETTLING_SECONDS", 20)
     pod = await start_pod_and_change(rig, driver, WITHOUT_A, WITH_A)
     began = rig.clock.now()
     driver.gate.open()
@@ -71,7 +71,7 @@ async def test_the_reply_does_not_overtake_the_list_that_brings_its_device_back(
 
 
 async def test_a_list_without_the_device_does_not_overtake_the_reply(rig, driver, monkeypatch):
-    monkeypatch.setattr(settling, "_SECONDS", LONG)
+    monkeypatch.setattr(kubelet_bugs, "_SETTLING_SECONDS", LONG)
     [served] = rig.plugins
     driver.gate.open()
     pod = await rig.run_pod({NAME: 1})

@@ -261,14 +261,14 @@ async def test_nothing_is_written_without_a_change(node):
 
 
 async def test_a_dropped_field_is_reported_once_and_not_written_again(node, caplog):
-    node.api.dropped_device_fields.add("taints")
-    driver = Static(device("a", dra={"taints": [TAINT]}))
+    node.api.dropped_device_fields.add("bindsToNode")
+    driver = Static(device("a", dra={"bindsToNode": True}))
     await node.serve_dra(driver)
     await relisted(node)
     driver.replace(*driver.found, device("b"))
     await wait_for_devices(node, 2)
     assert node.writes() == ["create", "update"]
-    assert caplog.text.count("feature gate DRADeviceTaints") == 1
+    assert caplog.text.count("feature gate DRADeviceBindingConditions") == 1
 
 
 async def published_are(node, names):

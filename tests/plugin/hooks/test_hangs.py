@@ -24,9 +24,10 @@ async def test_a_slow_hook_in_the_last_slot_withholds_the_offer_and_no_more(lab,
     await driver.reaches("reset a")
     await lab.skip(lab.allowance)
     await call
-    await lab.on_offer("")
+    held = "ab" if api == "dra" else ""  # these calls are made by hand, and no checkpoint has them
+    await lab.on_offer(held)
     assert "no device is offered: the reset hook has run for" in lab.served.status.reason
-    assert lab.metric(f'nodeplug_withheld_devices{{resource="{THING}"}}') == 4
+    assert lab.metric(f'nodeplug_withheld_devices{{resource="{THING}"}}') == 4 - len(held)
     assert lab.metric(f'nodeplug_unhealthy_devices{{resource="{THING}"}}') == 0
     if api == "dra":
         async with RpcClient(lab.sockets()[-1]) as client:
@@ -51,7 +52,7 @@ async def test_with_slots_to_spare_a_slow_hook_withholds_only_its_hardware(lab, 
     await driver.reaches("reset a")
     await lab.skip(lab.allowance)
     await call
-    await lab.on_offer("c")
+    await lab.on_offer("ac" if api == "dra" else "c")
     assert await lab.start_tenant(await lab.admit("c")) == ""
     assert lab.served.status.ready
 
@@ -69,11 +70,12 @@ async def test_a_restart_does_not_walk_into_a_device_that_hung(lab, api):
     driver.finish()  # as the end of its process would
 
     driver = await lab.with_driver(Slow(), api)
-    await lab.on_offer("bcd")
+    await lab.on_offer("abcd" if api == "dra" else "bcd")
     assert "because the reset hook hung on it" in await lab.start_tenant(tenant)
     assert await lab.start_tenant(await lab.admit("b")) == ""
     if api == "dra":
         assert (await lab.unprepare(tenant)).error == "", "it was never prepared"
+    await lab.on_offer("bcd")
     assert not [call for call in driver.began if call.endswith(" a")]
     await lab.skip(600)
     await lab.on_offer("abcd")
@@ -107,8 +109,11 @@ async def test_a_stuck_async_hook_is_cancelled_with_a_growing_back_off(lab, api)
         await lab.skip(120)
         assert await call
         await eventually(lambda tries=tries: driver.ended.count("cancelled") == tries)
-        await lab.on_offer("bcd")
+        await eventually(lambda: lab.served.status.ready)
         assert "is withheld for another" in await lab.start_tenant(tenant), "half a wipe is none"
+        if api == "dra":
+            assert (await lab.unprepare(tenant)).error == ""
+        await lab.on_offer("bcd")
         (mark,) = lab.root.rglob("stuck/*")
         assert json.loads(mark.read_text())["seconds"] == seconds
         await lab.skip(seconds)
@@ -153,7 +158,7 @@ async def test_a_restarted_kubelet_admits_the_holder_of_a_withheld_device_again(
     pod = await lab.create_pod({THING: 1})
     await driver.reaches("reset a")
     await lab.skip(lab.allowance)
-    await lab.on_offer("")
+    await lab.on_offer("a")
     await lab.restart()
     before = len(lab.events)
 
@@ -162,8 +167,6 @@ async def test_a_restarted_kubelet_admits_the_holder_of_a_withheld_device_again(
 
     await lab.wait_until(lambda: starts_again() or pod.phase == "Failed")
     assert (pod.phase, lab.resources[THING].healthy) == ("Pending", ["a"])
-    await lab.skip(15)
-    await lab.on_offer("")
     driver.finish()
     await lab.on_offer("ab")
     await lab.skip(10)

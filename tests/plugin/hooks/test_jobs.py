@@ -132,7 +132,7 @@ async def test_prefer_is_skipped_without_a_free_slot(lab):
 
 @both_apis
 async def test_hooks_overlap_only_on_unrelated_devices(lab, api):
-    found = [device("a"), device("b"), device("c", part_of="a"), device("d"), device("e")]
+    found = [device(name, part_of="card" if name in "ac" else None) for name in "abcde"]
     driver = await lab.with_driver(Slow(found, [f"reset {d}" for d in "abcde"], 3), api)
     tenants = [await lab.admit(*ids) for ids in ("ab", "c", "d", "e")]
     calls = [lab.start_tenant(tenants[0])]
@@ -169,7 +169,10 @@ async def test_a_whole_and_its_part_keep_apart_while_the_part_comes_or_goes(lab,
     await eventually(lambda: lab.metric("nodeplug_queued_jobs") or calls[1].done())
     assert not [call for call in driver.began if call.endswith(second)]
     driver.finish()
-    assert await asyncio.gather(*calls) == ["", ""]
+    errors = await asyncio.gather(*calls)
+    if api == "dra":  # the first is still held, and wiping the second would wipe that too
+        assert "one is a part of the other" in errors.pop()
+    assert set(errors) == {""}
 
 
 async def test_each_request_is_prepared_once_whatever_happens_to_the_others(lab):

@@ -7,7 +7,7 @@ from itertools import islice
 
 from nodeplug import Device
 from nodeplug.agent.config.settings import MAX_DEVICES, MAX_NODE_DEVICES, Group, ResourceEntry
-from nodeplug.agent.discovery.conflicts import conflicts
+from nodeplug.agent.discovery.conflicts import conflicts, overlaps
 from nodeplug.agent.discovery.hardware import absence, match_units
 from nodeplug.agent.discovery.hazards import hazard
 from nodeplug.agent.discovery.paths import path_units, usb_units
@@ -30,13 +30,16 @@ def survey(
     resources: Sequence[ResourceEntry], host: Host, before: Mapping[str, ResourceSurvey]
 ) -> dict[str, ResourceSurvey]:
     found, unfinished = _find(resources, host)
-    left_out = conflicts(resources, found, host.root)
+    exclusive, left_out = overlaps(resources, found, host)
+    left_out |= conflicts(resources, found, host)
     # All resources under DRA share one set of IDs, in which what is gone gives way to what is here.
     dra_keys = {unit.key for r in resources if r.api == "dra" for unit in found[r.name]}
     listed = []
     for resource in resources:
         units, notes = [], []
         for unit in found[resource.name]:
+            if names := exclusive.get((resource.name, unit.key)):
+                unit = replace(unit, exclusive=names)
             if reason := left_out.get((resource.name, unit.key)):
                 notes.append(f"{_label(unit)} is left out: {reason}")
             elif not unit.reason and (reason := hazard(unit, resource, host)):

@@ -1,9 +1,11 @@
 """What a group finds, before it is copied `count` times and given to the SDK."""
 
 import hashlib
+import os
+import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,12 +14,14 @@ from nodeplug import Device, DeviceNode, Mount
 from nodeplug.agent.config.settings import Group, MountOptions, PathEntry, ResourceEntry
 from nodeplug.agent.config.value_readers import fill
 from nodeplug.host import sysfs
+from nodeplug.host.files import resolve
 from nodeplug.model.devices import Attribute
 
 if TYPE_CHECKING:
     from nodeplug.agent.discovery.vendor_specs import VendorDevice, VendorSpecs
 
 _ONLY_IN_ENV = ("containerPath", "busnum", "devnum", "addresses", "otherAddresses")
+SHARED_NODES = ("/dev/vfio/vfio", "/dev/iommu")  # every VFIO device comes with these
 _MAX_ATTRIBUTE = 64  # bytes, in a ResourceSlice
 
 Found = Sequence[tuple[PathEntry, Sequence[str]]]
@@ -33,12 +37,25 @@ class Host:
         self.root = root
         self.buses: dict[str, list[sysfs.BusDevice]] = {}
         self.paired: dict[Group, tuple[Found, list[Unit]]] = {}
+        self._directories: dict[str, str] = {}
         self.last_paired = last.paired if last else {}
 
     def devices(self, bus: str) -> list[sysfs.BusDevice]:
         if bus not in self.buses:
             self.buses[bus] = sysfs.devices(self.root, bus)
         return self.buses[bus]
+
+    def real(self, path: str) -> str | None:
+        """Where its links lead. None for a loop of them."""
+        directory, name = posixpath.split(path)
+        try:
+            if directory not in self._directories:
+                self._directories[directory] = resolve(self.root, directory)
+            path = posixpath.join(self._directories[directory], name)
+            is_plain = name not in ("", ".", "..") and not os.path.islink(f"{self.root}{path}")
+            return path if is_plain else resolve(self.root, path)
+        except OSError:
+            return None
 
     def nodes(self, hardware: sysfs.BusDevice) -> dict[str, list[str]]:
         return sysfs.nodes(self.root, hardware)
@@ -58,6 +75,7 @@ class Unit:
     reason: why it is unhealthy, if it is.
     first_copy: those before it belong to a later group that found the same.
     shared: the host paths among its nodes that other units have too, on purpose.
+    exclusive: the real nodes that a unit of another resource has too, and not on purpose.
     standard: the attributes that Kubernetes defines for all drivers.
     """
 
@@ -72,6 +90,7 @@ class Unit:
     shared: frozenset[str] = frozenset()
     cdi: "VendorDevice | None" = None
     standard: Mapping[str, Attribute] = field(default_factory=dict)
+    exclusive: tuple[str, ...] = ()
 
     @property
     def copies(self) -> range:
@@ -85,11 +104,6 @@ class Unit:
         # As in generic-device-plugin, so that its pods keep their devices when it is replaced.
         return hashlib.sha1(f"{copy}{self.key}".encode(), usedforsecurity=False).hexdigest()
 
-    def is_hardware_with(self, device_id: str) -> bool:
-        suffix = re.search("#([0-9]{1,9})$", device_id)
-        copy = int(suffix[1]) if suffix else 0
-        return self.hardware is not None and copy in self.copies and self.id(copy) == device_id
-
     def env(self, resource: ResourceEntry, device_id: str) -> dict[str, str]:
         if not resource.env:
             return {}
@@ -97,13 +111,16 @@ class Unit:
         return {name: fill(template, facts) for name, template in resource.env.items()}
 
     def devices(self, resource: ResourceEntry) -> Iterator[Device]:
-        attributes = self._attributes() if resource.api == "dra" else {}
+        attributes = self._attributes() if resource.api == "dra" or self.hardware else {}
+        shared = self.shared.union(SHARED_NODES)
+        nodes = tuple(replace(n, shared=True) if n.host_path in shared else n for n in self.nodes)
         is_numbered = resource.api == "dra" and self.group.count > 1
         for copy in self.copies:
             yield Device(
                 device_id := self.id(copy),
                 resource=resource.name,
-                nodes=self.nodes,
+                nodes=nodes,
+                exclusive=self.exclusive,
                 mounts=self.mounts,
                 cdi_devices=[self.cdi.name] if self.cdi else (),
                 env=self.env(resource, device_id),
@@ -124,6 +141,11 @@ class Unit:
         for first in (own or self.nodes or self.mounts)[:1]:
             facts.update(path=first.host_path, containerPath=first.container_path)
         return facts
+
+
+def key_of(device_id: str) -> str:
+    """That of the piece of hardware that has the ID."""
+    return re.sub("#[0-9]+$", "", device_id)
 
 
 def place_node(placement: MountOptions, host_path: str) -> DeviceNode:

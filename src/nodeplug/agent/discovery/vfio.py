@@ -6,7 +6,6 @@ from nodeplug.agent.discovery.units import Host
 from nodeplug.host.files import exists
 from nodeplug.host.sysfs import BusDevice
 
-SHARED_NODES = ("/dev/vfio/vfio", "/dev/iommu")  # every VFIO device comes with these
 NO_IOMMU = "/dev/vfio/noiommu-"  # and its number: a group in the kernel's unsafe mode
 
 _HARMLESS = ("pci-stub", "pcieport")  # the kernel allows these beside VFIO

@@ -4,15 +4,14 @@ from collections.abc import Iterable
 
 from nodeplug.model.allocation import Edits
 from nodeplug.model.devices import Device, DeviceNode, Mount
-from nodeplug.model.errors import DriverError, Reason, with_fix
-from nodeplug.model.text import first_few
+from nodeplug.model.errors import DriverError, Reason
 from nodeplug.plugin.snapshot import Offer, Snapshot, invalid
 from nodeplug.wire.messages import deviceplugin_pb2 as pb
 from nodeplug.wire.methods import HEALTHY, MAX_MESSAGE_BYTES, UNHEALTHY
 
 
-def device_list(devices: Iterable[Device]) -> bytes:
-    message = pb.ListAndWatchResponse()
+def device_list(devices: Iterable[Device], further: Iterable[str] = ()) -> bytes:
+    message = pb.ListAndWatchResponse(devices=[{"ID": id_, "health": HEALTHY} for id_ in further])
     for device in devices:
         entry = message.devices.add(ID=device.id, health=HEALTHY if device.healthy else UNHEALTHY)
         if device.numa is not None:
@@ -44,25 +43,22 @@ def unfit_devices(offer: Offer) -> dict[str, Reason]:
     return unfit
 
 
-def ignored_counters(snapshot: Snapshot) -> str | None:
-    """A warning, if the driver counts on the scheduler to keep overlapping devices apart."""
-    consumers = [
-        f"{device.id} of {offer.name}"
-        for offer in snapshot.offers("device-plugin")
-        for device in offer.devices.values()
-        if device.dra.get("consumesCounters")
-    ]
-    if consumers:
-        ignored = f"the counters consumed by {first_few(consumers, 3)}"
-    elif snapshot.counter_sets and not snapshot.offers("dra"):
-        ignored = f"counter sets ({first_few([each.name for each in snapshot.counter_sets], 3)})"
-    else:
-        return None
-    return with_fix(
-        f"the device plugin API ignores {ignored}, so devices that overlap, such as a card and "
-        "its half, can go to different pods at once",
-        "serve with --api dra, or offer only devices that do not overlap, without counters",
-    )
+def settled_before_start(snapshot: Snapshot, *, resets: bool) -> set[str]:
+    """The resources that need PreStartContainer, the first call at which the pod is known.
+
+    The others do without, as their containers would then need the plugin in order to restart.
+    """
+    offers = snapshot.offers("device-plugin")
+    wanted: dict[str, set[tuple[str, str]]] = {}
+    for offer in offers if len(offers) > 1 else ():
+        for device in offer.devices.values():
+            items: list[DeviceNode | Mount] = [*device.nodes, *device.mounts]
+            for item in items:
+                wanted.setdefault(item.container_path, set()).add((offer.name, item.host_path))
+    found = {o.name for o in offers if resets or any(o.devices[i].exclusive for i in o.special)}
+    for resources, sources in (map(set, zip(*rivals, strict=True)) for rivals in wanted.values()):
+        found |= resources if len(resources) > 1 and len(sources) > 1 else set()
+    return found
 
 
 def add_container(reply: pb.AllocateResponse, edits: Edits) -> None:

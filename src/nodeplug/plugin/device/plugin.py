@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -10,13 +11,14 @@ from nodeplug.host import layout
 from nodeplug.host.events import FileEvents
 from nodeplug.host.files import ensure_writable, write_atomically
 from nodeplug.host.locks import FileLock
-from nodeplug.model.errors import DriverError, Reason
+from nodeplug.model.errors import DriverError, NodeplugError, Reason
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.device.held import owner_file, was_offered_by
-from nodeplug.plugin.device.messages import ignored_counters, unfit_devices
+from nodeplug.plugin.device.messages import settled_before_start, unfit_devices
 from nodeplug.plugin.device.registration import ResourceRegistration
 from nodeplug.plugin.device.service import ResourceService
+from nodeplug.plugin.holds import owner_file, was_offered_by
 from nodeplug.plugin.hooks.driver import Driver, defines, is_network_driver
+from nodeplug.plugin.observe.status import Status
 from nodeplug.plugin.observe.writable import require_writable
 from nodeplug.plugin.snapshot import Offer, Snapshot, keep_back
 
@@ -30,7 +32,7 @@ class DevicePlugin:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._resources: dict[str, _Resource] = {}
-        self._told_of_counters = False
+        self._retired: dict[str, _Resource] = {}
         context.status.set("device-plugin", Reason("starting", "starting the device plugin"))
 
     @staticmethod
@@ -47,6 +49,9 @@ class DevicePlugin:
                 "the device plugin API does not say when a pod ends",
                 "serve it with --api dra, or clean up in `reset` and set unprepare_optional = True",
             )
+        waiting = settled_before_start(snapshot, resets=defines(driver, "reset"))
+        offers = {n: replace(o, pre_start=n in waiting) for n, o in snapshot.resources.items()}
+        snapshot = replace(snapshot, resources=offers)
         return keep_back(snapshot, lambda o: unfit_devices(o) if o.api == "device-plugin" else {})
 
     async def run(self) -> None:
@@ -55,36 +60,51 @@ class DevicePlugin:
         with contextlib.closing(FileEvents(self._kubelet_changed)) as events:
             await events.follow([directory / layout.KUBELET_SOCKET])
             async with asyncio.TaskGroup() as tasks:
-                if defines(self._context.driver, "reset"):
-                    tasks.create_task(require_writable(self._context, "reset marks", self._states))
+                what = "reset marks" if defines(self._context.driver, "reset") else "links"
+                tasks.create_task(require_writable(self._context, what, self._states, self._writes))
                 await self._context.inventory.follow(lambda snapshot: self._follow(snapshot, tasks))
 
     def _states(self) -> list[Path]:
-        return list(map(self._context.settings.device_state, self._resources))
+        return [path for each in self._resources.values() for path in each.service.written]
+
+    def _writes(self, offer: Offer) -> bool:
+        return offer.name in self._resources and bool(self._resources[offer.name].service.written)
 
     def _kubelet_changed(self) -> None:
-        for resource in self._resources.values():
+        for resource in (*self._resources.values(), *self._retired.values()):
             resource.registration.kubelet_changed()
 
     def _follow(self, snapshot: Snapshot, tasks: asyncio.TaskGroup) -> None:
-        if not self._told_of_counters and (warning := ignored_counters(snapshot)):
-            self._told_of_counters = True
-            log.warning("%s", warning)
         offers = {offer.name: offer for offer in snapshot.offers("device-plugin")}
-        for name in self._resources.keys() - offers.keys():
-            self._resources.pop(name).withdraw()
+        for name, resource in list(self._resources.items()):
+            # A kubelet reads the options only when a plugin registers.
+            if (
+                name not in offers
+                or offers[name].pre_start > resource.service.options.pre_start_required
+            ):
+                self._resources.pop(name).withdraw()
+        for name in self._retired.keys() - snapshot.retired:
+            self._retired.pop(name).withdraw()
         for name, offer in offers.items():
             if name in self._resources:
                 self._resources[name].service.update(offer)
             else:
                 self._resources[name] = _Resource(self._context, offer, tasks)
+        for name in snapshot.retired - self._retired.keys():
+            quiet = replace(self._context, status=Status())  # an old holder is no reason for 503
+            offer = Offer(name, "device-plugin", {}, pre_start=defines(quiet.driver, "reset"))
+            self._retired[name] = _Resource(quiet, offer, tasks, retired=True)
         nothing = Reason("empty", "the driver has discovered no device and declared no resource")
-        content = snapshot.resources or snapshot.faults or self._context.driver._may_offer_nothing
+        content = (
+            snapshot.resources or snapshot.faults or self._context.handle.ready_without_devices
+        )
         self._context.status.set("device-plugin", None if content else nothing)
 
 
 class _Resource:
-    def __init__(self, context: Context, offer: Offer, tasks: asyncio.TaskGroup) -> None:
+    def __init__(
+        self, context: Context, offer: Offer, tasks: asyncio.TaskGroup, *, retired: bool = False
+    ) -> None:
         self._context = context
         self._directory = context.settings.plugin_directory
         self._state = context.settings.device_state(offer.name)
@@ -95,7 +115,7 @@ class _Resource:
         context.status.set(
             offer.name, Reason("unregistered", f"{offer.name} is not registered yet")
         )
-        self._task = tasks.create_task(self._run())
+        self._task = tasks.create_task(self._run_retired() if retired else self._run())
 
     def withdraw(self) -> None:
         # An empty list zeroes the capacity now; a lost stream alone takes five minutes to.
@@ -112,6 +132,17 @@ class _Resource:
             except OSError as error:  # a full disk must not keep devices off the offer
                 log.warning("cannot write %s: %s", path, error.strerror)
 
+    async def _run_retired(self) -> None:
+        """It takes no lock, which would keep out an instance that has devices to offer."""
+        name = self.service.name
+        log.info("keeping %s registered, with no devices, until its holders end", name)
+        try:
+            await self.registration.serve()
+        except* (NodeplugError, OSError) as group:  # what is on offer now must not suffer from it
+            log.warning(
+                "cannot stay registered as %s for its last pods: %s", name, group.exceptions[0]
+            )
+
     async def _run(self) -> NoReturn:
         name = self.service.name
         ensure_writable(self._state, "--plugin-directory", mode=0o700)
@@ -126,3 +157,4 @@ class _Resource:
             await self.registration.serve()
         finally:
             self.service.after_its_jobs(lock.release)
+            self._context.allocations.wake()  # it may be retired now

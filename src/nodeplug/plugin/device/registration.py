@@ -94,7 +94,7 @@ class ResourceRegistration:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await self._follow(sockets.identity(self._socket), listener, tasks)
-                await self._service.expect_readmission()
+                self._service.expect_readmission()
 
     async def _follow(
         self, kubelet: object, listener: ServedSocket, tasks: asyncio.TaskGroup

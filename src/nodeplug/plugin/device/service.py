@@ -3,22 +3,25 @@
 import asyncio
 import functools
 import logging
+import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from nodeplug.host.files import fix_for
 from nodeplug.host.locks import marking
 from nodeplug.model.allocation import Allocation, Edits, merge
-from nodeplug.model.devices import Device
+from nodeplug.model.devices import Device, DeviceNode
 from nodeplug.model.errors import NodeplugError, PrepareError
+from nodeplug.plugin import replug
+from nodeplug.plugin.advertised import AllocatedDevice, Conflict, Features, InUse, unenforced_taint
 from nodeplug.plugin.collisions import refuse_collisions
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.device import messages
-from nodeplug.plugin.device.held import allocation_id
-from nodeplug.plugin.device.reservations import Reservations
+from nodeplug.plugin.device.kubelet_bugs import DoubleAllocationGuard, RemovalDelay
 from nodeplug.plugin.device.resets import Due, PendingResets
-from nodeplug.plugin.device.settling import Settling
+from nodeplug.plugin.holds import allocation_id, write_note
 from nodeplug.plugin.hooks.driver import defines
 from nodeplug.plugin.hooks.jobs import Job, Overtaken
 from nodeplug.plugin.hooks.timing import HookTimeout
@@ -34,23 +37,28 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _READMISSION_SECONDS = 15
+_WAIT_SECONDS = 3  # for a holder to end, while the node admits no other pod
 
 
 class ResourceService:
     def __init__(self, context: Context, offer: Offer, state_directory: Path) -> None:
         self.name = offer.name
         self.options = pb.DevicePluginOptions(
-            pre_start_required=defines(context.driver, "reset"),
+            pre_start_required=offer.pre_start,
             get_preferred_allocation_available=defines(context.driver, "prefer"),
         )
         self._context = context
         self._log = logging.LoggerAdapter(log, {"resource": offer.name})
         self._resets = PendingResets(state_directory)
-        self._reservations = Reservations(context, offer.name)
-        self._settling = Settling(context.clock, self._is_listed)
+        self._state = state_directory
+        # The directories that its pods need to be writable.
+        self.written = {state_directory} if defines(context.driver, "reset") else set()
+        self._allocations = context.allocations
+        self._guard = DoubleAllocationGuard(context, offer.name)
+        self._settling = RemovalDelay(context.clock, self._is_listed)
         self._jobs = context.hooks.jobs
-        self._take(offer)
-        self._readmitted: frozenset[str] = frozenset()
+        self._offer = offer
+        self._readmits_until = -math.inf
         self._list = self._listing()
         self._news = asyncio.Event()
         self._ending = False
@@ -70,30 +78,18 @@ class ResourceService:
 
     def update(self, offer: Offer) -> None:
         if offer != self._offer:
-            self._take(offer)
+            self._offer = offer
             self._relist()
 
-    def _take(self, offer: Offer) -> None:
-        self._offer, self._devices = offer, offer.devices
-        self._withheld = offer.withheld.union(offer.unusable)
+    def expect_readmission(self) -> None:
+        """A new kubelet fails for good each pod that is not running yet, unless its IDs are listed.
 
-    async def expect_readmission(self) -> None:
-        """A new kubelet fails for good each pod that is not running yet, unless its devices are
-        listed. So for a while they are, even if withheld."""
-        if not self._withheld:
-            return
-        holdings = await asyncio.to_thread(self._context.ledger.read)
-        held = (device for each in holdings.ours for device in each.devices)
-        identities = map(self._jobs.kinship.identity, held)
-        self._readmitted = ids = frozenset(id_ for name, id_ in identities if name == self.name)
-        self._relist()
-
-        def end() -> None:
-            if self._readmitted is ids:
-                self._readmitted = frozenset()
-                self._relist()
-
-        self._context.clock.call_later(_READMISSION_SECONDS, end)
+        So for a while those are whose hardware has moved. No longer, as the kubelet would hand
+        them out once their holders end.
+        """
+        self._readmits_until = self._context.clock.now() + _READMISSION_SECONDS
+        if self._offer.followed:
+            self._relist()
 
     def _relist(self) -> None:
         if pause := self._settling.pause_before_listing():
@@ -103,15 +99,17 @@ class ResourceService:
         self._wake_streams()
 
     def _listing(self) -> bytes:
-        return messages.device_list(filter(self._shows, self._devices.values()))
+        shown = filter(self._shows, self._offer.devices.values())
+        left = self._readmits_until - self._context.clock.now()
+        if followed := sorted(self._offer.followed if left > 0 else ()):
+            self._context.clock.call_later(left, self._relist)
+        return messages.device_list(shown, followed)
 
     def _shows(self, device: Device) -> bool:
-        """A withheld device is left out: as unhealthy, it would show so in its holder's status."""
-        id_ = device.id
-        return id_ not in self._withheld or id_ in self._readmitted or not device.healthy
+        return device.id not in self._offer.withheld or not device.healthy
 
     def _is_listed(self, id_: str) -> bool:
-        return id_ in self._devices and self._shows(self._devices[id_])
+        return id_ in self._offer.devices and self._shows(self._offer.devices[id_])
 
     def after_its_jobs(self, release: Callable[[], None]) -> None:
         """Begin no further hook, and let another instance in only when none runs."""
@@ -174,7 +172,7 @@ class ResourceService:
             sent = None
             self._wake_streams()
 
-        self._context.ledger.resends.add(resend)
+        self._allocations.resends.add(resend)
         try:
             while True:
                 if self._list != sent:
@@ -184,7 +182,7 @@ class ResourceService:
                 else:
                     await self._news.wait()
         finally:
-            self._context.ledger.resends.discard(resend)
+            self._allocations.resends.discard(resend)
             ended.set()
 
     async def _get_preferred_allocation(
@@ -210,8 +208,12 @@ class ResourceService:
 
     async def _allocate(self, request: pb.AllocateRequest) -> pb.AllocateResponse:
         ids = [id_ for container in request.container_requests for id_ in container.devices_ids]
-        async with self._reservations.allocating(ids), self._settling.allocating(ids):
-            return await self._hand_out(request)
+        try:
+            async with self._guard.allocating(ids), self._settling.allocating(ids):
+                return await self._hand_out(request)
+        except NodeplugError:
+            self._allocations.resend()  # it may be listed only for a holder that has ended
+            raise
 
     async def _hand_out(self, request: pb.AllocateRequest) -> pb.AllocateResponse:
         context = self._context
@@ -219,7 +221,8 @@ class ResourceService:
         for container in request.container_requests:
             ids = list(dict.fromkeys(container.devices_ids))
             devices = self._usable(ids)
-            if self.options.pre_start_required:
+            await self._wait_until_free(devices)
+            if resets := defines(context.driver, "reset"):
                 self._overtake_resets(ids)
             edits = (
                 await self._prepare(ids) if defines(context.driver, "prepare") else merge(devices)
@@ -227,12 +230,114 @@ class ResourceService:
             refuse_collisions(devices, (*edits.nodes, *edits.mounts))
             if edits.cdi_devices:
                 context.require_cdi()
-            messages.add_container(response, edits)
-            if self.options.pre_start_required:
+            messages.add_container(response, await self._noted(devices, edits))
+            if resets:
                 await self._on_disk(self._resets.add, ids)
             context.metrics.add(ALLOCATIONS, self.name)
             self._log.debug("allocated %s", ids)
         return response
+
+    async def _wait_until_free(self, devices: Sequence[Device]) -> None:
+        """Allocate names no pod. So where PreStartContainer follows, that settles with all holders
+        but those of names of the past."""
+        wanted, later = {device.id for device in devices}, self.options.pre_start_required
+        if not later and any(self._is_for(wanted, d) for d in self._allocations.current.devices):
+            await self._context.runtime.running()
+
+        def as_rival(held: AllocatedDevice) -> AllocatedDevice | None:
+            if not self._is_for(wanted, held):
+                return None if later and held.served and not held.strays else held
+            # The kubelet has let it go, or it would not ask. This pod itself runs nothing yet.
+            runs = not held.pods.isdisjoint(self._context.runtime.last_running or ())
+            return replace(held, ended=True) if runs and not later else None
+
+        def conflict() -> Conflict | None:
+            if unknown := self._allocations.current.unknown:
+                return Conflict(unknown)
+            held = self._allocations.current.devices
+            return self._conflict(devices, filter(None, map(as_rival, held)))
+
+        await self._allocations.wait_out(conflict, _WAIT_SECONDS)
+
+    async def _wait_for_rivals(self, ids: Sequence[str], deadline: float, *, wipes: bool) -> None:
+        """The checkpoint names the pod by now. Of two that overlap, the earlier one starts."""
+        await self._allocations.catch_up()
+        wanted, held = set(ids), self._allocations.current.devices
+        named = (each for each in held if self._is_for(wanted, each) and not each.ended)
+        if not (own := max(named, key=lambda each: each.rank, default=None)):
+            return
+        self._allocations.note_start(own.holder)
+        mine = [each for each in held if each.holder == own.holder and each.ours]
+        _refuse_one_path([each for each in mine if each.container == own.container])
+        names = {each.id: [*each.exclusive] for each in mine if self._is_for(wanted, each)}
+        devices = [replace(d, exclusive=names.get(d.id, ())) for d in self._known(ids)]
+        if self._conflict(devices, (each for each in held if each.holder != own.holder or wipes)):
+            await self._context.runtime.running()
+
+        def conflict() -> Conflict | None:
+            holders, running = self._allocations.current, self._context.runtime.last_running or {}
+            busy = {container.name for pod in own.pods for container in running.get(pod, ())}
+            rivals = [
+                # Its own pod's may overlap, but no wipe may reach a container that is running.
+                replace(
+                    each,
+                    pods=frozenset() if wipes and each.container in busy else each.pods,
+                    served=True,
+                    strays=frozenset(),
+                )
+                for each in holders.devices
+                if each.api == "dra" or each.rank <= own.rank or not each.pods.isdisjoint(running)
+            ]
+            if wipes and holders.unknown:
+                return Conflict(holders.unknown)
+            return self._conflict(devices, rivals, own.pods)
+
+        await self._allocations.wait_out(conflict, deadline - self._context.clock.now())
+
+    def _is_for(self, ids: set[str], held: AllocatedDevice) -> bool:
+        return held.id in ids and held.is_named("device-plugin", self.name, held.id)
+
+    def _conflict(
+        self,
+        devices: Sequence[Device],
+        rivals: Iterable[AllocatedDevice],
+        pods: frozenset[str] = frozenset(),
+    ) -> Conflict | None:
+        context = self._context
+        holders, hooks = self._allocations.current, context.hooks.state()
+        in_use = InUse(rivals, context.inventory.found, holders, hooks)
+        for device in devices:
+            if found := in_use.conflict(self._offer, device, pods=pods, beside=devices):
+                cause = f"device {device.id!r} is not free: {found.reason.cause}"
+                return found._replace(reason=found.reason._replace(cause=cause))
+        return None
+
+    async def _noted(self, devices: Sequence[Device], edits: Edits) -> Edits:
+        """With links for the nodes that can move, and on disk what the checkpoint will not say."""
+        root = self._context.settings.host_root
+        if not any(d.id in self._offer.special or "bus" in d.attributes for d in devices) and (
+            not any(replug.may_be_usb(root, node.host_path) for node in edits.nodes)
+        ):
+            return edits
+        self.written |= {self._state, self._allocations.links.directory}
+        return replace(edits, nodes=await self._on_disk(self._link, devices, edits.nodes))
+
+    def _link(self, devices: Sequence[Device], nodes: Sequence[DeviceNode]) -> list[DeviceNode]:
+        settings, links = self._context.settings, dict[str, str]()
+        host = replug.HostPaths(settings.host_root, settings.cdi_directory)
+        origins = host.pin(nodes)
+        for device, own in replug.nodes_by_device(devices, nodes):
+            moving = [n.host_path for n in own if n.host_path in origins or _is_on_bus(device, n)]
+            pinned = {path: origins[path] for path in moving if path in origins}
+            if moving or device.id in self._offer.special:
+                write_note(self._state, device, pinned)
+            if moving:
+                first = next(iter(pinned.values()), None)
+                hardware = first.hardware if first else replug.fingerprint(device.attributes)
+                targets = {path: host.target(path, pinned.get(path)) for path in moving}
+                mark = replug.device_mark(self.name, device.id)
+                links |= self._allocations.links.make(mark, hardware, targets)
+        return replug.with_links(nodes, links)
 
     def _overtake_resets(self, ids: list[str]) -> None:
         """The tenant that they were for has gone, and the new one will ask for its own."""
@@ -258,6 +363,14 @@ class ResourceService:
         self, request: pb.PreStartContainerRequest
     ) -> pb.PreStartContainerResponse:
         ids, seconds = list(request.devices_ids), self._context.driver.timeouts.pre_start
+        deadline, resets = (
+            self._context.clock.now() + seconds,
+            defines(self._context.driver, "reset"),
+        )
+        wipes = resets and bool(await self._on_disk(self._resets.marks, ids))
+        await self._wait_for_rivals(ids, deadline, wipes=wipes)
+        if not resets:
+            return pb.PreStartContainerResponse()
         step = frozenset(ids)
         jobs = [job for job in self._jobs.about(self.name) if not job.abandoned]
         job = next((job for job in jobs if job.step == step), None) or self._jobs.submit(
@@ -267,7 +380,7 @@ class ResourceService:
             step=step,
             on_unheard=lambda error: self._log.error("cannot reset %s: %s", ", ".join(ids), error),
         )
-        await job.result(self._context.clock.now() + seconds)
+        await job.result(deadline)
         return pb.PreStartContainerResponse()
 
     async def _reset_all(self, ids: list[str], job: Job[None]) -> None:
@@ -304,16 +417,18 @@ class ResourceService:
             async with self._context.clock.timeout(self._context.driver.timeouts.pre_start):
                 return await asyncio.to_thread(action, *arguments)
         except OSError as error:
+            await self._context.status.refresh(_WAIT_SECONDS)  # which keeps further pods away
+            what = "which devices need a reset" if action != self._link else "the device's links"
             raise PrepareError(
-                f"cannot record which devices need a reset: {error.strerror or 'timed out'}",
+                f"cannot record {what}: {error.strerror or 'timed out'}",
                 fix_for(error, f"check the disk under {self._context.settings.plugin_directory}"),
             ) from None
 
     def _known(self, ids: Iterable[str]) -> list[Device]:
-        return [self._devices[id_] for id_ in sorted(ids) if id_ in self._devices]
+        return [self._offer.devices[id_] for id_ in sorted(ids) if id_ in self._offer.devices]
 
     def _find(self, id_: str) -> Device:
-        if device := self._devices.get(id_):
+        if device := self._offer.devices.get(id_):
             return device
         raise PrepareError(
             f"unknown device {id_!r}: it was unplugged, or its ID has changed",
@@ -322,12 +437,32 @@ class ResourceService:
 
     def _usable(self, ids: Iterable[str]) -> tuple[Device, ...]:
         devices = tuple(map(self._find, ids))
-        for id_ in (device.id for device in devices if device.id in self._offer.unusable):
-            reason = self._offer.unusable[id_]
-            raise PrepareError(f"device {id_!r}: {reason.cause}", reason.fix)
+        for each in devices:
+            reason = self._offer.unusable.get(each.id)
+            if reason := reason or unenforced_taint(each, "device-plugin", Features()):
+                raise PrepareError(f"device {each.id!r}: {reason.cause}", reason.fix)
         if device := next((device for device in devices if not device.healthy), None):
             raise PrepareError(
                 f"device {device.id!r} is unhealthy: {device.reason or 'no reason given'}",
                 "check the device, then create the pod again",
             )
         return devices
+
+
+def _is_on_bus(device: Device, node: DeviceNode) -> bool:
+    """Its driver knows it by its place on a bus, so that another boot may renumber its nodes."""
+    return "bus" in device.attributes and not node.shared
+
+
+def _refuse_one_path(held: Iterable[AllocatedDevice]) -> None:
+    """Of two resources' nodes for one container path, the kubelet keeps either, without a word."""
+    seen: dict[str, tuple[AllocatedDevice, list[str]]] = {}
+    for each in {each.resource: each for each in held}.values():
+        for path, *source in each.placed:
+            first, theirs = seen.setdefault(path, (each, source))
+            if theirs != source:
+                raise PrepareError(
+                    f"{first.id} of {first.resource} and {each.id} of {each.resource} both want "
+                    f"the path {path} in one container, which would get only one of them",
+                    "ask for them in two containers, or give each a path of its own",
+                )

@@ -9,7 +9,7 @@ import logging
 from pathlib import Path
 
 from nodeplug.host import layout
-from nodeplug.host.files import ensure_writable, entries
+from nodeplug.host.files import ensure_writable
 from nodeplug.kube.client import ApiClient
 from nodeplug.kube.objects import metadata
 from nodeplug.model.errors import NodeplugError
@@ -18,7 +18,6 @@ from nodeplug.plugin.dra.claims.jobs import Claims
 from nodeplug.plugin.dra.claims.redirects import follow_redirects
 from nodeplug.plugin.dra.claims.service import RecordService
 from nodeplug.plugin.dra.claims.specs import SpecFiles
-from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.dra.cluster import Cluster
 from nodeplug.plugin.dra.registration import DriverRegistration
 from nodeplug.plugin.served_sockets import fresh_socket_path, sockets_of
@@ -30,7 +29,19 @@ _LOOK_SECONDS = 1
 _AFTER_THE_LAST_SECONDS = 15  # for a kubelet that has missed the answer, and asks again
 
 
-async def linger(context: Context) -> None:
+async def serve_retired(context: Context) -> None:
+    """For as long as claims are left."""
+    said = ""
+    while context.inventory.current.dra_retired:
+        try:
+            await _serve(context)
+        except* (NodeplugError, OSError) as group:
+            if said != (said := str(group.exceptions[0])):
+                log.warning("cannot stay registered as a DRA driver for its last pods: %s", said)
+        await context.clock.sleep(_LOOK_SECONDS)
+
+
+async def _serve(context: Context) -> None:
     """Until no claim is left, or another instance is there, whose calls this one must not take."""
     settings, name, clock = context.settings, context.driver.name, context.clock
     registry = settings.kubelet_root / layout.REGISTRY
@@ -38,7 +49,7 @@ async def linger(context: Context) -> None:
         return
     ensure_writable(registry, "--kubelet-root")
     log.info("staying registered as DRA driver %s, with no devices, until its claims end", name)
-    store, specs = ClaimStore(settings.dra_state(name)), SpecFiles(context)
+    store, specs = context.allocations.claims, SpecFiles(context)
     claims = Claims(context, settings.node_name or "", store, specs)
     path = await asyncio.to_thread(fresh_socket_path, registry, name)
     registrar = DriverRegistration(context, path, lambda _: None, reports_health=False)
@@ -46,7 +57,7 @@ async def linger(context: Context) -> None:
     routes = [*registrar.routes(), *service.routes()]
     async with context.sockets.listen(path, routes, methods.GET_INFO), asyncio.TaskGroup() as tasks:
         helpers = [
-            tasks.create_task(follow_redirects(context, claims, specs)),
+            tasks.create_task(follow_redirects(context, claims)),
             tasks.create_task(registrar.warn_if_unnoticed()),
             tasks.create_task(_delete_slices(context)),
         ]
@@ -55,8 +66,7 @@ async def linger(context: Context) -> None:
             await clock.sleep(_LOOK_SECONDS)
             if await asyncio.to_thread(_has_others, registry, name, path):
                 break
-            files = await asyncio.to_thread(entries, store.directory)
-            if service.refused or any(file.endswith(".json") for file in files):
+            if service.refused or context.inventory.current.dra_retired:
                 needed_at = clock.now()
         for task in helpers:
             task.cancel()

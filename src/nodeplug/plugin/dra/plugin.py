@@ -24,7 +24,7 @@ from nodeplug.plugin.dra.slices.pool import screen_pool
 from nodeplug.plugin.hooks.driver import Driver
 from nodeplug.plugin.observe.writable import require_writable
 from nodeplug.plugin.served_sockets import fresh_socket_path
-from nodeplug.plugin.snapshot import Snapshot
+from nodeplug.plugin.snapshot import Offer, Snapshot
 from nodeplug.wire import methods
 
 
@@ -48,7 +48,7 @@ class DraPlugin:
     async def run(self) -> None:
         context, settings, name = self._context, self._context.settings, self._context.driver.name
         node = _node_name(settings.node_name)
-        async with ApiClient.load(settings.kubeconfig) as client:
+        async with ApiClient.load(settings.kubeconfig, raw_opaque=True) as client:
             registry = settings.kubelet_root / layout.REGISTRY
             state = settings.dra_state(name)
             ensure_writable(registry, "--kubelet-root")
@@ -56,7 +56,7 @@ class DraPlugin:
             ensure_writable(settings.cdi_directory, "--cdi-directory")
 
             cluster = Cluster(client)
-            store = ClaimStore(state)
+            store = context.allocations.claims
             specs = SpecFiles(context, context.require_cdi)
             claims = self._claims(cluster, node, store, specs)
             janitor = Janitor(context, cluster, claims, store, specs)
@@ -75,11 +75,11 @@ class DraPlugin:
                 context.sockets.listen(path, routes, methods.GET_INFO, registrar.wait_for_kubelet),
                 asyncio.TaskGroup() as tasks,
             ):
-                tasks.create_task(require_writable(context, "CDI specs", lambda: [specs.directory]))
-                tasks.create_task(require_writable(context, "records", lambda: [store.directory]))
+                for what, each in (("CDI specs", specs.directory), ("records", store.directory)):
+                    tasks.create_task(require_writable(context, what, [each].copy, _is_dra))
                 tasks.create_task(slices.run())
                 tasks.create_task(janitor.run())
-                tasks.create_task(follow_redirects(context, claims, specs))
+                tasks.create_task(follow_redirects(context, claims))
                 tasks.create_task(statuses.run())
                 tasks.create_task(health.run())
                 tasks.create_task(registrar.warn_if_unnoticed())
@@ -91,6 +91,10 @@ class DraPlugin:
 
     def _start_further(self, tasks: asyncio.TaskGroup) -> None:
         """For the tasks of a network driver."""
+
+
+def _is_dra(offer: Offer) -> bool:
+    return offer.api == "dra"
 
 
 def _node_name(name: str | None) -> str:

@@ -3,20 +3,21 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from nodeplug.host.clock import Clock
 from nodeplug.model.allocation import NO_EDITS, Allocation, Edits
 from nodeplug.model.devices import Api, Device
-from nodeplug.model.errors import DriverError, NodeplugError, PrepareError, ServeError
+from nodeplug.model.errors import DriverError, NodeplugError, PrepareError, Reason, ServeError
+from nodeplug.plugin.advertised import HookState
 from nodeplug.plugin.hooks.driver import Driver, defines
 from nodeplug.plugin.hooks.jobs import Job, Jobs
 from nodeplug.plugin.hooks.kinship import Kinship
 from nodeplug.plugin.hooks.stuck import StuckDevices
 from nodeplug.plugin.hooks.threads import Finish, HookLoop
-from nodeplug.plugin.hooks.timing import HookCrashed, Work
+from nodeplug.plugin.hooks.timing import HookCrashed, Work, describe
 from nodeplug.plugin.observe.metrics import QUEUED_JOBS, Metrics
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class Hooks:
     ) -> None:
         self._driver = driver
         self._loop = HookLoop()
+        self._jam: Reason | None = None
         timeouts = driver.timeouts
         self.jobs = Jobs(driver.parallel_hooks, clock, timeouts, metrics, self._loop)
         self.jobs.kinship = Kinship(driver.name)
@@ -126,6 +128,40 @@ class Hooks:
     ) -> None:
         """A network driver's `attach` or `detach`."""
         await self._on(allocation.devices, "dra", job, hook, allocation, _ignore, sandbox)
+
+    def state(self) -> HookState:
+        """A pod that got a device whose hooks cannot run could only fail or hang."""
+        scheduler, now, kinship = self.jobs.scheduler, self.jobs.clock.now(), self.jobs.kinship
+        resets, fix = defines(self._driver, "reset"), "wait for it"
+        if jam := self.jam():
+            return HookState(resets, lambda _: jam)
+        busy: dict[Hashable, Reason] = {}
+        for turn in scheduler.slow(now):
+            reason = Reason("slow-hook", f"the {turn.hook} hook is slow on its hardware", fix)
+            busy |= dict.fromkeys(turn.hardware, reason)
+        for identity in self.stuck.avoided:
+            busy[identity] = Reason("slow-hook", f"a hook hung on {identity[1]}", "repair it")
+
+        def blocked(device: Device) -> Reason | None:
+            return next(filter(None, map(busy.get, kinship.hardware([device]))), None)
+
+        return HookState(resets, blocked if busy else None)
+
+    def jam(self) -> Reason | None:
+        """If slow hooks have every slot, and a pod would need one."""
+        scheduler, now = self.jobs.scheduler, self.jobs.clock.now()
+        needs_slot = defines(self._driver, "prepare") or defines(self._driver, "reset")
+        if not (needs_slot and scheduler.is_jammed(now)):
+            self._jam = None
+        elif not self._jam:
+            self._jam = Reason(
+                "slow-hook",
+                f"no device is offered: {describe(scheduler.slow(now)[0], now)}, and no other hook "
+                "can run",
+                "wait for it; if it is healthy, raise Driver.timeouts or parallel_hooks",
+            )
+            log.warning("%s", self._jam)
+        return self._jam
 
     async def refuse_stuck(self, devices: Iterable[Device]) -> None:
         await self.stuck.refuse(map(self.jobs.kinship.identity, devices))

@@ -92,8 +92,6 @@ class Driver:
     """The running instance, from `start` on: its node, its directories and `allocations()`."""
 
     _on_rescan: Callable[[], None] | None = None
-    _may_offer_nothing = False  # and be ready
-    _config_in_use: Callable[[], bool] | None = None  # the agent's metric
 
     if TYPE_CHECKING:  # read-only, so that a subclass may use an attribute or a property
 

@@ -1,43 +1,61 @@
 """`Driver.plugin`: what a driver may know of the instance that runs it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sized
 from pathlib import Path
-from typing import Any, Self, overload
+from typing import Any, Protocol, Self, overload
 
 from nodeplug.host.files import ensure_writable
 from nodeplug.model.allocation import Allocation
-from nodeplug.plugin.holders.ledger import Ledger
+from nodeplug.plugin.observe.metrics import Metric, Metrics
+from nodeplug.plugin.settings import Settings
 from nodeplug.plugin.status_updates import StatusUpdates
 
 _KEY = "_nodeplug_handle"
+
+
+class _Allocations(Protocol):
+    serving: bool
+
+    @property
+    def unrecorded(self) -> Sized: ...
+
+    def for_driver(self) -> list[Allocation]: ...
 
 
 class PluginHandle:
     """The running instance of a driver. Safe from any thread, from `start` on.
 
     node_name, kubeconfig: as given to `serve`, or None.
-    dry_run: true under `scan` and `try`, which may run beside the real instance: destroy nothing.
+    ready_without_devices: set it if a node may rightly have no device and no resource.
     """
 
     def __init__(
         self,
-        *,
-        dry_run: bool,
-        node_name: str | None,
-        cdi_directory: Path,
-        kubeconfig: Path | None,
-        state_directory: tuple[Path, str],  # and the flag that moves it
-        ledger: Ledger,
+        driver: str,
+        settings: Settings,
+        allocations: _Allocations,
         updates: StatusUpdates,
+        metrics: Metrics,
     ) -> None:
-        self.dry_run = dry_run
-        self.node_name = node_name
-        self._cdi = cdi_directory
-        self.kubeconfig = kubeconfig
-        self._state = state_directory
-        self._ledger = ledger
+        self.node_name = settings.node_name
+        self.kubeconfig = settings.kubeconfig
+        self.ready_without_devices = False
+        self._dry_run = settings.dry_run or not allocations.serving
+        self._cdi = settings.cdi_directory
+        self._state = settings.driver_state(driver)
+        self._allocations = allocations
         self._updates = updates
+        self._metrics = metrics
+
+    @property
+    def dry_run(self) -> bool:
+        """Destroy nothing. True under `scan` and `try`, which may run beside the real instance.
+
+        Also while a claim's record is yet to be rebuilt, since `allocations()` then has only the
+        DRA names of its devices.
+        """
+        return self._dry_run or bool(self._allocations.unrecorded)
 
     @functools.cached_property
     def state_directory(self) -> Path:
@@ -46,7 +64,7 @@ class PluginHandle:
         It is made on first use. Under `scan` it is a temporary copy.
         """
         directory, flag = self._state
-        if not self._ledger.serving:
+        if not self._allocations.serving:
             return self._copy_of(directory, flag)
         ensure_writable(directory.parent, flag, mode=0o700)
         ensure_writable(directory, flag, mode=0o700)
@@ -55,7 +73,9 @@ class PluginHandle:
     @functools.cached_property
     def cdi_directory(self) -> Path:
         """Where the container runtime looks for CDI specs. Under `scan` it is a temporary copy."""
-        return self._cdi if self._ledger.serving else self._copy_of(self._cdi, "--cdi-directory")
+        return (
+            self._cdi if self._allocations.serving else self._copy_of(self._cdi, "--cdi-directory")
+        )
 
     def allocations(self) -> list[Allocation]:
         """What pods hold now, under both APIs. It errs towards "still held".
@@ -63,7 +83,7 @@ class PluginHandle:
         It reads the disk, and raises TemporaryError if it cannot. Under the device plugin API a
         device has only its `id` and `resource`, and the paths and CDI names of its whole container.
         """
-        return self._ledger.allocations()
+        return self._allocations.for_driver()
 
     def update_status(
         self, allocation: Allocation, statuses: Mapping[str, Mapping[str, Any]]
@@ -74,6 +94,10 @@ class PluginHandle:
         `data` or `networkData` removes that part. DRA only. Raises DriverError for a bad status.
         """
         self._updates.add(allocation, statuses)
+
+    def add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
+        """Show a number on /metrics. `read` runs on the serving loop, so it must not wait."""
+        self._metrics.sample(Metric(name, "gauge", description), read)
 
     def _copy_of(self, directory: Path, flag: str) -> Path:
         from nodeplug.plugin.hooks.lending import lend  # a node has no use for it
@@ -107,9 +131,3 @@ def give_handle(driver: object, handle: PluginHandle) -> None:
 
 def handle_of(driver: object) -> PluginHandle | None:
     return vars(driver).get(_KEY)
-
-
-def ledger_of(driver: object) -> Ledger | None:
-    """For the agent, which needs more than `allocations()` tells."""
-    handle = handle_of(driver)
-    return handle._ledger if handle else None

@@ -30,6 +30,7 @@ class Kinship:
 
     def _keys(self, device: Device) -> Iterator[Hashable]:
         yield self.identity(device)
+        yield from (("exclusive", name) for name in device.exclusive)
         wholes = set()
         whole = device.part_of
         while whole and whole not in wholes:

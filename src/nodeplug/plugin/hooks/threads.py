@@ -9,6 +9,8 @@ import threading
 from collections.abc import AsyncIterable, Callable
 from typing import Any, TypeAlias
 
+from nodeplug.plugin.snapshot import MAX_DEVICES
+
 log = logging.getLogger(__name__)
 
 Finish: TypeAlias = Callable[[Any], Any]
@@ -104,7 +106,12 @@ class Execution:
     async def _complete(self, returned: Any) -> _Outcome:
         try:
             if isinstance(returned, AsyncIterable):
-                return [item async for item in returned], None
+                items = []
+                async for item in returned:
+                    items.append(item)
+                    if len(items) > 2 * MAX_DEVICES:  # enough to be refused, if it has no end
+                        break
+                return items, None
             return await returned, None
         except BaseException as error:  # SystemExit would end the loop
             return None, error

@@ -4,7 +4,6 @@ Nothing here takes the claims' lock: every pod of the node waits for the answer.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,7 +12,6 @@ from nodeplug.host.files import fix_for
 from nodeplug.kube.objects import Object, list_at
 from nodeplug.model.devices import Device
 from nodeplug.model.errors import NodeplugError, PrepareError
-from nodeplug.plugin.dra.claims import records
 from nodeplug.plugin.dra.claims.records import Record
 from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.dra.cluster import Cluster
@@ -29,13 +27,12 @@ class ClaimLookup:
     def __init__(self, store: ClaimStore, attachments: AttachmentStore) -> None:
         self._store = store
         self._attachments = attachments
-        self._decoded: dict[bytes, Record] = {}
 
     def attached_devices(self) -> list[Device]:
         """It blocks, and raises PrepareError."""
         try:
             claims = {attachment.claim for attachment in self._attachments.read_all()}
-            attached = [r for r in self._records() if r.uid in claims] if claims else []
+            attached = [r for r in self._store.records() if r.uid in claims] if claims else []
         except OSError as error:
             fix = fix_for(error, f"see that {self._store.directory.parent} is readable")
             raise PrepareError(f"cannot tell which devices are attached: {error}", fix) from None
@@ -44,7 +41,7 @@ class ClaimLookup:
     def has_unattached(self) -> bool:
         """Whether a claim with devices is in no sandbox. It blocks, and raises OSError."""
         attached = {attachment.claim for attachment in self._attachments.read_all()}
-        return any(record.held and record.uid not in attached for record in self._records())
+        return any(record.held and record.uid not in attached for record in self._store.records())
 
     async def uses(
         self, pods: Mapping[str, str], cluster: Cluster, clock: Clock, seconds: float
@@ -52,16 +49,15 @@ class ClaimLookup:
         """`pods` are namespaces by UID. The API server gets `seconds` to answer."""
         uses = Uses({uid: [] for uid in pods}, {})
         try:
-            known = await asyncio.to_thread(self._records)
+            known = await asyncio.to_thread(self._store.records)
         except OSError as error:
             return Uses(uses.claims, dict.fromkeys(pods, f"cannot read the records: {error}"))
 
         async def add_users(record: Record) -> None:
             neighbours = {uid for uid, namespace in pods.items() if namespace == record.namespace}
-            facts = record.facts
-            users = neighbours & {user.uid for user in facts.status.reserved_for}
+            users = neighbours & record.pods
             # One from a template belongs to its pod.
-            shared = all(owner.kind != "Pod" for owner in facts.metadata.owner_references)
+            shared = all(owner.kind != "Pod" for owner in record.facts.metadata.owner_references)
             # The kubelet prepares a claim only for its first pod, so the record knows no later one.
             if neighbours - users and shared:
                 try:
@@ -78,16 +74,6 @@ class ClaimLookup:
 
         await asyncio.gather(*(add_users(record) for record in known if record.held))
         return uses
-
-    def _records(self) -> list[Record]:
-        """One that is damaged is left for its claim's next job, which reports it."""
-        decoded = {}
-        for uid in self._store.uids() if self._store.directory.exists() else ():
-            with contextlib.suppress(FileNotFoundError, IsADirectoryError, records.Damaged):
-                data = self._store.path(uid).read_bytes()
-                decoded[data] = self._decoded.get(data) or records.decode(data, uid)
-        self._decoded = decoded
-        return list(decoded.values())
 
 
 def _reserved_for(claim: Object) -> set[str]:

@@ -58,4 +58,4 @@ def keep_attached_devices(context: Context) -> None:
 def _stores(context: Context) -> tuple[AttachmentStore, ClaimLookup]:
     state = context.settings.dra_state(context.driver.name)
     attachments = AttachmentStore(state)
-    return attachments, ClaimLookup(ClaimStore(state), attachments)
+    return attachments, ClaimLookup(context.allocations.claims, attachments)

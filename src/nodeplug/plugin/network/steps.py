@@ -11,9 +11,9 @@ from nodeplug.model.allocation import Allocation
 from nodeplug.model.errors import PrepareError
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims import transitions
-from nodeplug.plugin.dra.claims.records import Record
+from nodeplug.plugin.dra.claims.records import Record, allocation_of
 from nodeplug.plugin.dra.claims.specs import SpecFiles
-from nodeplug.plugin.dra.claims.steps import Steps, allocation_of
+from nodeplug.plugin.dra.claims.steps import Steps
 from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.hooks.jobs import Job
 from nodeplug.plugin.network.attachments import Attachment, AttachmentStore, StoredSandbox
@@ -92,4 +92,5 @@ class NetworkSteps(Steps):
         await self._hooks.refuse_stuck(devices)
         configs = await self._configs(job, record, exact=exact)
         await job.reach_the_front()
-        return [allocation_of(record, r, configs) for r in record.requests if not r.admin_access]
+        requests = (request for request in record.requests if not request.admin_access)
+        return [allocation_of(record, each, configs[each.name]) for each in requests]

@@ -17,7 +17,8 @@ from nodeplug.model.errors import ConfigError, with_fix
 from nodeplug.model.text import encodable
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.hooks.threads import Execution, HookLoop, Threads
-from nodeplug.plugin.observe.metrics import READY, Metric, render_registered
+from nodeplug.plugin.observe.gauges import set_gauges
+from nodeplug.plugin.observe.metrics import READY, STALE, Metric, render_registered
 from nodeplug.plugin.observe.serials import with_public_ids
 
 log = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ class _Probes:
         self._collection: Execution | None = None
         self._collect_by = 0.0
         self._collected = True
+        self._measured: object = None
 
     async def accept_from(self, listening: socket.socket) -> NoReturn:
         """Without descriptors, asyncio's own server logs ever more tracebacks a second."""
@@ -141,13 +143,28 @@ class _Probes:
             reason = status.reason
             return _verdict(reason and with_public_ids(reason, self._devices()))
         if path == b"/metrics":
+            await self._measure_devices()
             metrics.set(READY, value=status.ready)
             metrics.set(DROPPED_LINES, value=Backlog.dropped)
             return _response(HTTPStatus.OK, metrics.render() + await self._collect(), _METRICS_TYPE)
         return _response(HTTPStatus.NOT_FOUND)
 
+    async def _measure_devices(self) -> None:
+        """At a scrape, so that nothing polls for a metric."""
+        context, allocations = self._context, self._context.allocations
+        if not allocations.discovered:
+            return
+        if any(each.ours and each.api != "dra" for each in allocations.current.devices):
+            await context.runtime.ready()
+        state = allocations.discovered, allocations.current, context.runtime.last_ready
+        if state != self._measured:
+            self._measured = state
+            set_gauges(context.metrics, *state)
+        none = dict.fromkeys(allocations.discovered.resources, 0)
+        context.metrics.replace(STALE, {(k,): n for k, n in {**none, **allocations.stale}.items()})
+
     def _devices(self) -> Iterable[Device]:
-        snapshot = self._context.inventory._found
+        snapshot = self._context.allocations.discovered
         return snapshot.devices() if snapshot else ()
 
     async def _collect(self) -> bytes:

@@ -25,9 +25,6 @@ ALLOCATIONS = Metric(
 RESTARTS = Metric("{prefix}_restarts_total", "counter", "Registrations after the first.", _RESOURCE)
 UNHEALTHY = Metric("nodeplug_unhealthy_devices", "gauge", "Devices that are unhealthy.", _RESOURCE)
 READY = Metric("nodeplug_ready", "gauge", "1 while /ready answers 200.")
-CONFIG_IN_USE = Metric(
-    "nodeplug_config_in_use", "gauge", "1 while the agent uses its configuration as it is on disk."
-)
 HOOK_CALLS = Metric(
     "nodeplug_hook_calls_total", "counter", "Hook calls: ok, error or timeout.", ("hook", "outcome")
 )
@@ -40,7 +37,7 @@ HOOK_DURATION = Metric(
 RUNNING_HOOKS = Metric("nodeplug_running_hooks", "gauge", "Hooks that are running.", ("hook",))
 QUEUED_JOBS = Metric("nodeplug_queued_jobs", "gauge", "Jobs that wait for another job.")
 WITHHELD = Metric(
-    "nodeplug_withheld_devices", "gauge", "Devices kept off the offer by a slow hook.", _RESOURCE
+    "nodeplug_withheld_devices", "gauge", "Free devices that are kept back.", _RESOURCE
 )
 _DEVICE = ("resource", "device")
 DEVICE_HEALTHY = Metric("nodeplug_device_healthy", "gauge", "1 if the device is healthy.", _DEVICE)

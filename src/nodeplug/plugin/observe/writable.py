@@ -1,4 +1,4 @@
-"""A plugin that cannot write what its pods need is not ready."""
+"""A plugin that cannot write what its pods need is not ready, and attracts no pods."""
 
 import asyncio
 import errno
@@ -11,6 +11,7 @@ from typing import NoReturn
 from nodeplug.host.files import fix_for
 from nodeplug.model.errors import Reason
 from nodeplug.plugin.context import Context
+from nodeplug.plugin.snapshot import Offer
 
 log = logging.getLogger(__name__)
 
@@ -20,13 +21,20 @@ _FIX = "mount it read-write, and see that its file system works and has free spa
 
 
 async def require_writable(
-    context: Context, what: str, directories: Callable[[], Iterable[Path]]
+    context: Context,
+    what: str,
+    directories: Callable[[], Iterable[Path]],
+    needs_it: Callable[[Offer], bool],
 ) -> NoReturn:
-    """Keep the status true about writing `what`: now and then, and whenever it is asked for."""
+    """Try writing `what` now and then, and whenever the status is asked for.
+
+    While that fails, no free device is offered of a resource that `needs_it`.
+    """
     key = f"writing {what}"
     probing: asyncio.Task[None] | None = None
 
     def report(reason: Reason | None) -> None:
+        context.inventory.cannot_write(key, reason, needs_it)
         if context.status.set(key, reason):
             log.log(logging.ERROR if reason else logging.INFO, "%s", reason or f"{key} works again")
 
@@ -36,7 +44,7 @@ async def require_writable(
         silent = Reason("unwritable", cause, _FIX)
         timer = asyncio.get_running_loop().call_later(_HUNG_SECONDS, report, silent)
         try:
-            report(await asyncio.to_thread(why_unwritable, what, paths))
+            report(await asyncio.to_thread(why_unwritable, what, paths) if paths else None)
         finally:
             timer.cancel()
 

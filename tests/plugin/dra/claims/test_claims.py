@@ -317,21 +317,20 @@ async def test_no_record_is_changed_on_the_serving_loop(node, monkeypatch):
     changes = []
 
     def watch(name):
-        original = getattr(Path, name)
+        original = getattr(os, name)
 
-        def watched(path, *arguments, **options):
-            ours = path.parent.name == "claims" or path.name == "claims.lock"
-            if ours and (name == "unlink" or arguments == ("r+b",)):
+        def watched(target, *arguments, **options):
+            if isinstance(target, int) or Path(target).parent.name == "claims":
                 changes.append((name, threading.current_thread() is threading.main_thread()))
-            return original(path, *arguments, **options)
+            return original(target, *arguments, **options)
 
-        monkeypatch.setattr(Path, name, watched)
+        monkeypatch.setattr(os, name, watched)
 
     await node.serve_dra(Lab())
     claim = await node.allocate("a")
-    watch("open"), watch("unlink")
+    watch("pwrite"), watch("replace"), watch("unlink")
     assert (await node.prepare(claim)).error == (await node.unprepare(claim)).error == ""
-    assert set(changes) == {("open", False), ("unlink", False)}
+    assert set(changes) == {("pwrite", False), ("replace", False), ("unlink", False)}
 
 
 async def test_a_config_that_raises_logs_no_value_and_keeps_no_pod_from_ending(node, caplog):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import sys
 import threading
@@ -31,7 +32,7 @@ async def test_a_lost_spec_returns_at_start_and_while_serving(node):
     assert spec.read_bytes() == content
 
 
-async def test_damaged_records_are_set_aside_and_serving_goes_on(node, caplog):
+async def test_damaged_records_are_rebuilt_from_their_specs(node, caplog):
     lab = Lab(*map(device, "abcde"))
     plugin = await node.serve_dra(lab)
     claims = [await node.allocate(name) for name in "abcde"]
@@ -47,14 +48,15 @@ async def test_damaged_records_are_set_aside_and_serving_goes_on(node, caplog):
     for claim, damage in zip(claims, damages, strict=True):
         path = node.records / f"{claim['metadata']['uid']}.json"
         path.write_text(damage(path.read_text()))
-    (node.records / ".0123456789ab.tmp").touch()
+    (draft := node.records / ".0123456789ab.tmp").touch()
+    os.utime(draft, (0, 0))
     await plugin.start()
     lab.calls.clear()
     assert (await node.prepare(claims[0])).error == ""
     assert [answer.error for answer in await node.unprepare(*claims)] == [""] * 5
-    assert sorted(lab.calls) == ["prepare a", "reset a", "unprepare a", "unprepare e"]
+    assert sorted(lab.calls) == ["prepare a", *(f"unprepare {name}" for name in "abcde")]
     assert [path.suffix for path in node.leftovers()] == [".damaged"] * 4
-    assert caplog.text.count("is damaged") == 4
+    assert caplog.text.count("was damaged") == 4
 
 
 async def test_the_stored_record_of_version_1_is_still_understood(node):
@@ -158,7 +160,7 @@ async def test_a_prepare_reads_no_other_claims_record(node, monkeypatch):
     monkeypatch.setattr(records, "decode", lambda data, uid: read.append(uid) or decode(data, uid))
     await node.prepare(last)
     await node.unprepare(last)
-    assert read == [last["metadata"]["uid"]]
+    assert read == []
 
 
 async def test_a_stored_record_of_a_half_prepared_claim_is_resumed(node):

@@ -1,20 +1,22 @@
-"""Repairs that no call of the kubelet asks for: lost CDI specs, and records that it forgot."""
+"""Repairs that the kubelet never asks for: lost records and specs, and claims that it forgot."""
 
 import asyncio
 import contextlib
 import logging
 import os
 import random
+from dataclasses import replace
 from typing import NoReturn
 
 from nodeplug.host.events import Removals
+from nodeplug.kube.errors import ApiError
 from nodeplug.model.errors import NodeplugError
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims.jobs import Claims
 from nodeplug.plugin.dra.claims.records import Record
 from nodeplug.plugin.dra.claims.specs import SpecFiles
 from nodeplug.plugin.dra.claims.store import ClaimStore
-from nodeplug.plugin.dra.claims.transitions import is_current
+from nodeplug.plugin.dra.claims.transitions import is_current, trimmed
 from nodeplug.plugin.dra.cluster import Cluster
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,11 @@ _SWEEP_SECONDS = (1800, 3600)
 _CLAIMS_PER_ROUND = 20
 # A force-deleted pod outlives its claim. The kubelet unprepares it within about a minute.
 _GRACE_SECONDS = 180
+
+
+async def still_runs(context: Context, record: Record) -> bool:
+    """Whether one of the claim's pods has a running container. Only the runtime can tell."""
+    return bool(record.pods) and not record.pods.isdisjoint(await context.runtime.running() or ())
 
 
 class Janitor:
@@ -63,7 +70,10 @@ class Janitor:
         while True:
             watch.renew()
             try:
-                uids = await asyncio.to_thread(self._store.uids)
+                await asyncio.to_thread(self._store.remove_drafts)
+                with contextlib.suppress(NodeplugError):  # its pod's next call reports it
+                    await self.adopt_all(self._context.dra_deadline())
+                uids = [record.uid for record in await asyncio.to_thread(self._store.records)]
                 await self._restore_specs(uids, every=first)
                 await self._sweep(uids, at_once=first)
             except OSError as error:  # there is no directory before the first claim
@@ -71,21 +81,40 @@ class Janitor:
             first = False
             await self._clock.sleep(_ROUND_SECONDS)
 
+    async def adopt_all(self, deadline: float) -> None:
+        """Give a record to each claim that lacks one, as soon as its UID is known."""
+        for trace in self._context.allocations.unrecorded:
+            claim = None
+            with contextlib.suppress(ApiError):  # the trace alone will do
+                claim = (
+                    await self._cluster.claim(trace.namespace, trace.name) if trace.name else None
+                )
+            if claim and not trace.uid:
+                trace = replace(trace, uid=claim["metadata"]["uid"])
+            if trace.uid:
+                own = claim and trimmed(claim, self._context.driver.name)
+                await self._claims.adopt(trace, own, deadline)
+
     async def is_leaving(self, uid: str, deadline: float) -> bool:
         """Whether a record's claim is gone. If it is gone for good, this unprepares it."""
         leaving = True
 
         async def gone_for_good(record: Record) -> bool:
             nonlocal leaving
-            claim = await self._cluster.claim(record.namespace, record.name)
-            if is_current(record, claim, self._context.driver.name):
+            # Without a name there is no asking, and the kubelet will unprepare it.
+            claim = record.name and await self._cluster.claim(record.namespace, record.name)
+            if not record.name or is_current(record, claim or None, self._context.driver.name):
                 leaving = False
                 self._gone_since.pop(uid, None)
                 return False
             since = self._gone_since.setdefault(uid, self._clock.now())
             self._due[uid] = since + _GRACE_SECONDS
             # No container outlives a reboot.
-            if record.boot_id == self._context.boot_id and self._clock.now() < self._due[uid]:
+            is_of_this_boot = record.boot_id in (self._context.boot_id, "")
+            if is_of_this_boot and self._clock.now() < self._due[uid]:
+                return False
+            if await still_runs(self._context, record):
+                self._due[uid] = self._clock.now() + _ROUND_SECONDS
                 return False
             log.warning("claim %s is gone, and the kubelet never unprepared it", record.title)
             return True

@@ -5,14 +5,17 @@ import logging
 from collections.abc import Awaitable, Callable, Hashable
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from nodeplug.host.files import fix_for
 from nodeplug.kube.objects import Object
 from nodeplug.model.errors import NodeplugError, PrepareError
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.dra.claims import transitions
+from nodeplug.plugin.dra.claims import recovery, transitions
 from nodeplug.plugin.dra.claims.config import InvalidConfig
 from nodeplug.plugin.dra.claims.device_status import with_updates
 from nodeplug.plugin.dra.claims.records import Record, check_uid
+from nodeplug.plugin.dra.claims.recovery import Trace
 from nodeplug.plugin.dra.claims.specs import SpecFiles
 from nodeplug.plugin.dra.claims.steps import Steps
 from nodeplug.plugin.dra.claims.store import ClaimStore
@@ -33,12 +36,35 @@ class Claims:
     def __init__(self, context: Context, pool: str, store: ClaimStore, specs: SpecFiles) -> None:
         self._context = context
         self._jobs = context.hooks.jobs
+        self._pool = pool
         self._store = store
         self._specs = specs
         self._steps = Steps(context, pool, store, specs)
 
     def is_busy(self, uid: str) -> bool:
         return bool(self._jobs.about(("claim", uid)))
+
+    def when_idle(self, uid: str, then: Callable[[], None]) -> bool:
+        """If it has a job, call back at its end. Behind that job, a further one would keep the
+        kubelet's retry from joining it."""
+        if jobs := self._jobs.about(("claim", uid)):
+            jobs[-1].at_end.append(then)
+        return bool(jobs)
+
+    async def adopt(self, trace: Trace, claim: Object | None, deadline: float) -> None:
+        """Rebuild the record of a claim that has none."""
+        driver, directory = self._context.driver.name, self._specs.directory
+
+        async def adopt(job: Job[None], record: Record | None) -> None:
+            if not record:
+                record = recovery.rebuilt(trace, claim, driver, self._pool, self._steps.devices())
+                specs = await asyncio.to_thread(recovery.inherited_specs, trace, driver, directory)
+                await self._steps.hold(job, record)
+                await self._store.write(replace(record, inherited=specs))
+                log.warning("claim %s had no sound record, and has one now", record.title)
+
+        await self._submit(trace.uid, "adopt", "adopt", adopt).result(deadline)
+        await self._context.allocations.refresh()
 
     async def prepare(self, claim: Object, uid: str, deadline: float) -> Record:
         results = transitions.our_results(claim, uid, self._context.driver.name)
@@ -80,10 +106,7 @@ class Claims:
                 self._specs.write(record)
             self._context.status_updates.forget(uid, statuses)
 
-        # Not behind a running job, which the kubelet's retry could then no longer join.
-        while jobs := self._jobs.about(("claim", uid)):
-            ended = asyncio.Event()
-            jobs[-1].at_end.append(ended.set)
+        while self.when_idle(uid, (ended := asyncio.Event()).set):
             await ended.wait()
         await self._submit(uid, "update", None, amend).result(self._context.dra_deadline())
 
@@ -109,8 +132,10 @@ class Claims:
             if record:
                 await self._steps.hold(job, record)
                 await self._steps.unprepare(job, record)
-            else:  # its record may have been set aside
+            else:
                 self._specs.discard(uid)
+                if uid in self._store:  # it is damaged, and nothing else knew of the claim
+                    await self._store.remove(uid)
 
         return unprepare
 
@@ -129,8 +154,7 @@ class Claims:
         async def with_record(job: Job[T]) -> T:
             await job.hold(("claim", uid))
             try:
-                # For the whole job, since an older instance knows no other lock.
-                job.at_end.append(await self._store.lock())
+                job.at_end.append(await self._store.lock([("claim", uid)]))
                 return await work(job, self._store.read(uid))
             except OSError as error:
                 what = error.filename or "the claim record or CDI spec"

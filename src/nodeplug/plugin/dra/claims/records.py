@@ -6,16 +6,19 @@ describes each field. Unknown fields are ignored; a new field needs a default.
 
 import functools
 import re
-from typing import Literal, TypeAlias
+from collections.abc import Hashable
+from typing import Any, Literal, TypeAlias, cast
 
 import msgspec
 
 from nodeplug.cdi.spec import CdiError, ContainerEdits, Spec, validate
 from nodeplug.kube import opaque
 from nodeplug.kube.objects import Object
+from nodeplug.model.allocation import Allocation
 from nodeplug.model.devices import Attribute, Device, DeviceNode, Mount, Scalar, Version
 from nodeplug.model.errors import DriverError, PrepareError
 from nodeplug.model.names import dra_name
+from nodeplug.plugin.advertised import consumption
 
 VERSION = 1
 NO_CONFIG = msgspec.Raw(b"null")
@@ -73,6 +76,7 @@ class StoredDevice(_Stored, frozen=True, dict=True):
     part_of: str | None = None
     cdi_devices: list[str] = []
     list_attributes: dict[str, list[_Value]] = {}  # apart, as a list would fail an older release
+    exclusive: list[str] = []
 
     @classmethod
     def of(cls, device: Device) -> "StoredDevice":
@@ -99,6 +103,7 @@ class StoredDevice(_Stored, frozen=True, dict=True):
                 for k, v in device.attributes.items()
                 if not isinstance(v, Scalar)
             },
+            list(device.exclusive),
         )
 
     def restore(self) -> Device:
@@ -120,6 +125,7 @@ class StoredDevice(_Stored, frozen=True, dict=True):
             dra=self.dra,
             part_of=self.part_of,
             cdi_devices=self.cdi_devices,
+            exclusive=self.exclusive,
         )
 
 
@@ -130,6 +136,8 @@ class Grant(_Stored, frozen=True):
     device: StoredDevice
     cdi_devices: list[str] = []
     status: Object = {}
+    origins: dict[str, dict[str, str]] | None = None  # of its USB nodes, by container path
+    replaced: list[str] = []  # the container paths at which `prepare` gave a node of its own
 
     @property
     def name(self) -> str:
@@ -170,7 +178,7 @@ class ClaimFacts(_Stored, frozen=True):
     status: _ClaimStatus = _ClaimStatus()
 
 
-class Record(_Stored, frozen=True):
+class Record(_Stored, frozen=True, dict=True):
     version: int
     uid: str
     namespace: str
@@ -181,10 +189,27 @@ class Record(_Stored, frozen=True):
     requests: list[StoredRequest]
     clean: list[str] = []  # devices that need no reset for as long as this claim holds them
     spec: Object | None = None  # as in the CDI file
+    guessed: bool = False  # it was rebuilt without the claim, so only its devices are sure
+    inherited: dict[str, str] = {}  # another implementation's CDI specs, by file name
 
     @property
     def facts(self) -> ClaimFacts:
         return msgspec.json.decode(self.claim, type=ClaimFacts)
+
+    @functools.cached_property
+    def pods(self) -> frozenset[str]:
+        """The UIDs of those for which it was reserved when it was prepared."""
+        return frozenset(user.uid for user in self.facts.status.reserved_for)
+
+    @functools.cached_property
+    def keys(self) -> frozenset[Hashable]:
+        """The names of its devices, and what else another claim's can have in common with them."""
+        found: set[Hashable] = {*self.held_devices}
+        for device in self.devices:
+            found.update(("exclusive", name) for name in device.exclusive)
+            found.update(("counter set", name) for name, _ in consumption(device))
+            found.update([("part of", device.part_of)] if device.part_of else ())
+        return frozenset(found)
 
     @property
     def held(self) -> set[str]:
@@ -220,6 +245,12 @@ class _Header(msgspec.Struct):
     version: int
 
 
+class _Origin(msgspec.Struct):
+    hardware: str
+    port: str
+    place: str
+
+
 class _Result(msgspec.Struct):
     request: str
     driver: str
@@ -242,6 +273,21 @@ def copied(part: Object) -> Object:
     return msgspec.json.decode(msgspec.json.encode(part), type=Object)
 
 
+def allocation_of(record: Record, request: StoredRequest, configs: tuple[Any, Any]) -> Allocation:
+    """`configs`: the claim's and the class's."""
+    return Allocation(
+        f"{record.uid}-{request.name}",
+        "dra",
+        tuple(grant.device.restore() for grant in request.grants),
+        request=request.name,
+        config=configs[0],
+        class_config=configs[1],
+        claim=cast(Object, record.claim),
+        results=tuple(copied(grant.result) for grant in request.grants),
+        holder=f"claim {record.uid}",
+    )
+
+
 def encode(record: Record) -> bytes:
     return msgspec.json.encode(record) + b"\n"
 
@@ -254,10 +300,11 @@ def decode(data: bytes, uid: str) -> Record:
         if version != VERSION:
             raise Damaged(f"it has version {version}, and this release reads {VERSION}")
         record = msgspec.json.decode(data, type=Record)
-        _ = record.facts
+        _ = record.pods
         for grant in record.grants:
             grant.device.restore()
             msgspec.convert(grant.result, _Result)
+            msgspec.convert(grant.origins or {}, dict[str, _Origin])
         if record.spec is not None:
             validate(msgspec.convert(record.spec, Spec))
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:

@@ -1,7 +1,9 @@
 """The DRA node service. Each claim of a call gets an answer of its own."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable
+from dataclasses import replace
 from typing import TypeVar
 
 from nodeplug.host.backoff import Backoff
@@ -10,7 +12,7 @@ from nodeplug.model.errors import NodeplugError, PrepareError
 from nodeplug.model.names import is_dns_label, is_dns_subdomain
 from nodeplug.model.text import encodable
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.dra.claims.janitor import Janitor
+from nodeplug.plugin.dra.claims.janitor import Janitor, still_runs
 from nodeplug.plugin.dra.claims.jobs import Claims, log_failure
 from nodeplug.plugin.dra.claims.records import Record, check_uid
 from nodeplug.plugin.dra.claims.status_writer import StatusWriter
@@ -24,6 +26,8 @@ from nodeplug.wire.server import Route, unary
 T = TypeVar("T")
 
 _MAX_ERROR_LENGTH = 2000
+_CATCH_UP_SECONDS = 3  # in which we learn that some other holder has ended
+_FEW = 8  # of a counter set's holders are asked about
 
 
 class RecordService:
@@ -65,7 +69,7 @@ class RecordService:
 
         async def answer(claim: dra.Claim) -> None:
             self.refused.discard(claim.uid)
-            work = self._claims.unprepare(claim.uid, deadline)
+            work = self._unprepare(claim, deadline)
             response.claims[claim.uid].error = (await self._outcome("unprepare", claim, work))[1]
 
         await asyncio.gather(*map(answer, request.claims))
@@ -86,6 +90,22 @@ class RecordService:
             return result, ""
         self._context.metrics.add(CLAIM_CALLS, call, "error")
         return None, encodable(text)[:_MAX_ERROR_LENGTH]
+
+    async def _unprepare(self, claim: dra.Claim, deadline: float) -> None:
+        """The kubelet unprepares a force-deleted pod's claim while its containers still run."""
+        check_uid(claim.uid)
+        context, pauses = self._context, Backoff(0.05, 1, jitter=False)
+        for trace in context.allocations.unrecorded:
+            if trace.is_of(claim.uid, claim.namespace, claim.name):
+                known = replace(trace, uid=claim.uid, namespace=claim.namespace, name=claim.name)
+                await self._claims.adopt(known, None, deadline)
+        with contextlib.suppress(OSError):  # its job reports that
+            record = context.allocations.claims.read(claim.uid)
+            while record and await still_runs(context, record):
+                if context.clock.now() + (pause := pauses.pause()) >= deadline:
+                    raise PrepareError("a container of its pod still runs", "wait until it ends")
+                await context.clock.sleep(pause)
+        await self._claims.unprepare(claim.uid, deadline)
 
     async def _prepare(self, claim: dra.Claim, deadline: float) -> Record:
         if record := await self._claims.restore(claim.uid, deadline):
@@ -119,7 +139,7 @@ class Service(RecordService):
             raise PrepareError(
                 "that cannot be a claim's namespace and name", "send the claim's own"
             )
-        backoff = Backoff(first=0.1, last=2)
+        backoff, soon = Backoff(first=0.1, last=2), self._clock.now() + _CATCH_UP_SECONDS
         while True:
             fault: NodeplugError
             try:
@@ -131,7 +151,8 @@ class Service(RecordService):
                     return record
                 fault, pause = error, backoff.pause(error.retry_after)
             except Held as held:
-                if not await self._is_leaving(held.holder, deadline):
+                leaving = [await self._is_leaving(uid, deadline) for uid in held.claims[:_FEW]]
+                if not (any(leaving) if leaving else self._clock.now() < soon):
                     raise
                 fault, pause = held, backoff.pause()
             if self._clock.now() + pause >= deadline:
@@ -139,6 +160,7 @@ class Service(RecordService):
             await self._clock.sleep(pause)
 
     async def _attempt(self, reference: dra.Claim, deadline: float) -> Record:
+        await self._janitor.adopt_all(deadline)
         try:
             async with self._clock.timeout(deadline - self._clock.now()):
                 claim = await self._cluster.claim(reference.namespace, reference.name)
@@ -150,12 +172,12 @@ class Service(RecordService):
             raise PrepareError("the claim was not found", "create it again, and then its pod")
         claim = trimmed(claim, self._context.driver.name)
         record = await self._claims.prepare(claim, reference.uid, deadline)
-        await self._statuses.write({}, record, deadline)
+        await self._statuses.write(record, deadline)
         return record
 
-    async def _is_leaving(self, holder: Record, deadline: float) -> bool:
+    async def _is_leaving(self, uid: str, deadline: float) -> bool:
         try:
-            return await self._janitor.is_leaving(holder.uid, deadline)
+            return await self._janitor.is_leaving(uid, deadline)
         except ApiError as error:
             return error.passing
 

@@ -17,6 +17,7 @@ from nodeplug.model.allocation import NO_EDITS, Edits, Hook, joined_env, merge
 from nodeplug.model.devices import Device, DeviceNode, Mount
 from nodeplug.model.errors import PrepareError, with_fix
 from nodeplug.model.names import digest
+from nodeplug.plugin import replug
 from nodeplug.plugin.collisions import refuse_collisions
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims.metadata import MetadataFiles
@@ -37,7 +38,7 @@ class SpecFiles:
 
     def __init__(self, context: Context, on_use: Callable[[], None] = lambda: None) -> None:
         settings, driver = context.settings, context.driver.name
-        self._ledger = context.ledger
+        self._allocations = context.allocations
         self._on_use = on_use
         self.directory = settings.cdi_directory
         self._host_root = settings.host_root
@@ -55,9 +56,6 @@ class SpecFiles:
         devices = [grant.device.restore() for grant in request.grants]
         merged = merge(devices, added)
         refuse_collisions(devices, (*merged.nodes, *merged.mounts))
-        # The requests may meet in one container, where the last value of a variable would win.
-        of_claim = joined_env(grant.device.restore() for grant in record.grants)
-        env = {name: added.env.get(name, of_claim.get(name, "")) for name in merged.env}
         targets = {node: files.resolve(self._host_root, node.host_path) for node in merged.nodes}
         nodes: dict[DeviceNode, list[cdi.CdiNode]] = {}
         for node, target in targets.items():
@@ -67,6 +65,10 @@ class SpecFiles:
             else:  # if we cannot see it the runtime may still, and otherwise it says so
                 pairs = [(target, node.container_path)]
             nodes[node] = [_node(node, *pair) for pair in pairs]
+        origins = {}
+        if usb := [n for n in merged.nodes if replug.may_be_usb(self._host_root, n.host_path)]:
+            host = replug.HostPaths(self._host_root, self.directory)
+            origins = await asyncio.to_thread(host.pin, usb)
         entries = {}
         grants: list[Grant] = []
         named: set[str] = set()
@@ -74,7 +76,7 @@ class SpecFiles:
             own = {*device.nodes, *device.mounts, *added.nodes, *added.mounts}
             once = NO_EDITS if grants else added  # a hook in each entry would run for each
             entry = cdi.ContainerEdits(
-                env=_variables(env),
+                env=_variables(merged.env),
                 device_nodes=[n for node in merged.nodes if node in own for n in nodes[node]],
                 mounts=[_mount(mount) for mount in merged.mounts if mount in own],
                 hooks=[_hook(hook) for hook in once.hooks],
@@ -91,8 +93,64 @@ class SpecFiles:
             named.update(foreign)
             if names:
                 self._on_use()
-            grants.append(replace(grant, cdi_devices=names))
+            pinned = (n for n in merged.nodes if n in own and n.host_path in origins)
+            overlaid = {n.container_path for n in added.nodes if n not in device.nodes}
+            grants.append(
+                replace(
+                    grant,
+                    cdi_devices=names,
+                    origins={n.container_path: origins[n.host_path]._asdict() for n in pinned},
+                    replaced=[
+                        n.container_path for n in device.nodes if n.container_path in overlaid
+                    ],
+                )
+            )
         return replace(request, grants=grants, edits=entries)
+
+    def with_joined_variables(self, record: Record) -> Record:
+        """For a container that uses the whole claim, where the last request's value would win.
+
+        One that uses a single request must not learn of the others' devices, and a driver is not
+        told which is which. But a runtime applies each CDI name only where it first stands. So the
+        last request ends with the joined values and then its own, and the first request has that
+        second entry too, followed by its own. A runtime that did otherwise would join nothing.
+        """
+        if len(requests := list(record.requests)) < 2:
+            return record
+        values: dict[str, dict[int, str]] = {}
+        for place, request in enumerate(requests):
+            given = {line for entry in (request.edits or {}).values() for line in entry.env}
+            for name, value in joined_env(g.device.restore() for g in request.grants).items():
+                if f"{name}={value}" in given:  # or `prepare` has set it
+                    values.setdefault(name, {})[place] = value
+        ends: dict[tuple[int, int], list[str]] = {}
+        for name, by_place in values.items():
+            if len(set(by_place.values())) > 1:
+                ends.setdefault((min(by_place), max(by_place)), []).append(name)
+        for (first, last), names in ends.items():
+            setters = {place for name in names for place in values[name]}
+            joined = joined_env(
+                g.device.restore() for p in sorted(setters) for g in requests[p].grants
+            )
+            envs = {
+                "all": {name: joined[name] for name in names},
+                "first": {name: values[name][first] for name in names},
+                "last": {name: values[name][last] for name in names},
+            }
+            for place, parts in ((first, ("last", "first")), (last, ("all", "last"))):
+                entries = {
+                    f"{record.uid}_env-{first}-{last}-{part}": cdi.ContainerEdits(
+                        env=_variables(envs[part])
+                    )
+                    for part in parts
+                }
+                *others, grant = (request := requests[place]).grants
+                ids = [*grant.cdi_devices, *(f"{self._kind}={name}" for name in entries)]
+                grants = [*others, replace(grant, cdi_devices=ids)]
+                requests[place] = replace(
+                    request, grants=grants, edits={**(request.edits or {}), **entries}
+                )
+        return replace(record, requests=requests)
 
     def spec_of(self, requests: Iterable[StoredRequest]) -> Object | None:
         entries = {name: entry for r in requests for name, entry in (r.edits or {}).items()}
@@ -101,6 +159,10 @@ class SpecFiles:
     def write(self, record: Record) -> bool:
         """Make the file match the record, and say whether it did not."""
         path = self.directory / self.file_name(record.uid)
+        for name, text in record.inherited.items():
+            if not (inherited := self._inherited(name, record.uid)).exists():
+                self.directory.mkdir(parents=True, exist_ok=True)
+                files.write_atomically(inherited, text.encode(), durable=False)
         if record.spec is None:
             self.discard(record.uid)
             return False
@@ -114,29 +176,22 @@ class SpecFiles:
         files.write_atomically(path, data, durable=False)  # after a power cut we prepare again
         return True
 
-    def exists(self, uid: str) -> bool:
-        return os.path.exists(self.directory / self.file_name(uid))
-
-    def leads_to(self, uid: str, targets: Iterable[Mapping[str, str]]) -> bool:
-        """Whether the file's nodes are known to have these host paths, by container path."""
-        try:
-            data = (self.directory / self.file_name(uid)).read_bytes()
-            devices = msgspec.json.decode(data, type=cdi.Spec).devices
-        except (OSError, ValueError, msgspec.MsgspecError):
-            return False
-        entries = [device.container_edits for device in devices]
-        return all(_redirect(entry, each) is entry for each in targets for entry in entries)
-
-    def discard(self, uid: str) -> None:
+    def discard(self, uid: str, inherited: Iterable[str] = ()) -> None:
         """One that stays must not keep a pod from ending: no other claim can name its devices."""
         self._metadata.discard(uid)
-        path = self.directory / self.file_name(uid)
-        try:
-            path.unlink(missing_ok=True)
-        except OSError as error:
-            if os.path.exists(path):
-                cause = f"cannot remove {path}: {error.strerror}"
-                log.warning(with_fix(cause, "delete it by hand"))
+        own = [self._inherited(name, uid) for name in inherited if uid in name]  # others are shared
+        for path in (self.directory / self.file_name(uid), *own):
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                if os.path.exists(path):
+                    cause = f"cannot remove {path}: {error.strerror}"
+                    log.warning(with_fix(cause, "delete it by hand"))
+
+    def _inherited(self, name: str, uid: str) -> Path:
+        """Another implementation may have given its spec the name that ours has."""
+        path = self.directory / os.path.basename(name)
+        return path.with_suffix(".inherited.yaml") if name == self.file_name(uid) else path
 
     def file_name(self, uid: str) -> str:
         return f"{self._vendor}-claim_{uid}.json"
@@ -152,21 +207,11 @@ class SpecFiles:
             return set()
 
     def _redirected(self, record: Record) -> Object | None:
-        """The record's spec, with the nodes that the agent says its devices have now."""
-        if not (redirects := self._ledger.findings.redirects.get(record.uid)):
+        """The record's spec, with the nodes that its devices have now."""
+        if not (targets := self._allocations.spec_updates.get(record.uid)):
             return record.spec
-        spec = msgspec.convert(record.spec, cdi.Spec)
-        entries = {device.name: device.container_edits for device in spec.devices}
-        before = dict(entries)
-        for request in record.requests:
-            targets: dict[str, str] = {}
-            for grant in reversed(request.grants):  # the first device wins a container path
-                targets.update(redirects.get(grant.device.id, {}))
-            for name in (_entry_name(record, request, grant) for grant in request.grants):
-                if name in entries:
-                    entries[name] = _redirect(entries[name], targets)
-        if entries == before:
-            return record.spec
+        devices = msgspec.convert(record.spec, cdi.Spec).devices
+        entries = {each.name: _redirect(each.container_edits, targets) for each in devices}
         return msgspec.to_builtins(cdi.build_spec(self._kind, entries))  # type: ignore[no-any-return]
 
     def _expand(self, node: DeviceNode, directory: str) -> list[tuple[str, str]]:
@@ -248,7 +293,7 @@ def _guards(nodes: Iterable[cdi.CdiNode]) -> list[cdi.CdiMount]:
     containerd walks a node's path once for each version of a spec, and keeps the number. A mount
     it makes anew for each container, and fails if the source has gone.
     """
-    ways = {node.host_path.partition("/../")[0] for node in nodes if "/../" in node.host_path}
+    ways = {way for node in nodes if (way := replug.guard_of(node.host_path))}
     return [_mount(Mount(way, f"{_GUARDS}/{digest(way)}", read_only=True)) for way in sorted(ways)]
 
 

@@ -8,11 +8,9 @@ from typing import NoReturn
 
 from nodeplug.host.backoff import Backoff
 from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object
 from nodeplug.kube.status_entries import checked_status
 from nodeplug.model.errors import NodeplugError, with_fix
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.dra.claims import records
 from nodeplug.plugin.dra.claims.device_status import with_updates
 from nodeplug.plugin.dra.claims.jobs import Claims
 from nodeplug.plugin.dra.claims.records import Record
@@ -57,7 +55,7 @@ class StatusWriter:
         finally:
             self._updates.listen(None)
 
-    async def write(self, claim: Object, record: Record, deadline: float) -> None:
+    async def write(self, record: Record, deadline: float) -> None:
         """Before the pod starts, unless that takes long."""
         if not any(grant.status for grant in record.grants):
             return
@@ -124,10 +122,9 @@ class StatusWriter:
     def _wanted(self, uid: str) -> Record | None:
         """The record as it will be. It is replaced whole, so reading needs no lock."""
         try:
-            record = records.decode(self._store.path(uid).read_bytes(), uid)
-        except FileNotFoundError:
-            return None  # the claim has been unprepared
-        except (OSError, records.Damaged) as error:
+            if not (record := self._store.read(uid)):
+                return None  # the claim has been unprepared
+        except OSError as error:
             raise NodeplugError(f"cannot read its record: {error}") from None
         for grant in record.grants:
             checked_status("the record's status", grant.name, grant.status)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
@@ -12,14 +12,15 @@ from msgspec.structs import replace
 from nodeplug.cdi.spec import parse_name
 from nodeplug.kube.objects import Object
 from nodeplug.kube.status_entries import checked_statuses
-from nodeplug.model.allocation import NO_EDITS, Allocation, Edits
+from nodeplug.model.allocation import NO_EDITS, Edits
 from nodeplug.model.devices import Device
 from nodeplug.model.errors import DriverError, PrepareError
-from nodeplug.model.names import full_name
+from nodeplug.model.names import dra_name, full_name
+from nodeplug.plugin.advertised import InUse, unenforced_taint
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims import transitions
 from nodeplug.plugin.dra.claims.config import ConfigSchema, InvalidConfig
-from nodeplug.plugin.dra.claims.records import NO_CONFIG, Record, StoredRequest, copied
+from nodeplug.plugin.dra.claims.records import NO_CONFIG, Record, StoredRequest, allocation_of
 from nodeplug.plugin.dra.claims.specs import SpecFiles, refuse_collisions_of
 from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.dra.slices.pool import devices_by_name
@@ -53,38 +54,46 @@ class Steps:
     ) -> None:
         """Those of a record and of new results together, as two waits could deadlock."""
         names = {result["device"] for result in results if not result.get("adminAccess")}
-        offered = self._devices()
+        offered = self.devices()
         devices = [offered[name] for name in names if name in offered]
         if record:
             names |= record.held
             devices += record.devices
         await job.hold(*(("pool", name) for name in names), devices=devices)
+        keys = [*(("pool", name) for name in names), *self._hooks.jobs.kinship.hardware(devices)]
+        job.at_end.append(await self._store.lock(keys))
 
     async def prepare(self, job: Job[Any], claim: Object, previous: Record | None) -> Record:
-        seen, record = self._devices(), self._begin(claim, previous)
+        seen, record = self.devices(), self._begin(claim, previous)
         configs = await self._configs(job, record)
-        record = self._admit(record, previous)
+        await self._context.allocations.catch_up()
+        is_on_disk = False
         # On disk before any hook, so that `unprepare` is owed even after a crash.
         if record.held and any(defines(self._driver, hook) for hook in ("reset", "prepare")):
             devices = record.devices
             job.line_up(devices)
             await self._hooks.refuse_stuck(devices)
-            await self._store.write(record)
+            await self._store.write(record := self._admit(record, previous))
+            is_on_disk = True
             try:
                 await job.reach_the_front()
                 await self._hooks.refuse_stuck(devices)
-                if self._devices() is not seen:  # the wait may have outlasted a replug
+                if self.devices() is not seen:  # the wait may have outlasted a replug
                     record = self._admit(self._begin(claim, previous), previous)
                     await self._store.write(record)
             except PrepareError:
                 if not previous:  # no hook has run, so no unprepare is owed
-                    await self._store.remove(record)
+                    await self._store.remove(record.uid)
                 raise
         record = await self._run_hooks(job, record, configs)
         job.step_aside()
         refuse_collisions_of(record)
+        record = record if is_on_disk else self._admit(record, previous)
+        record = self._specs.with_joined_variables(record)
         record = transitions.finish(record, self._specs.spec_of(record.requests))
         await self._store.write(record)
+        if any(grant.origins for grant in record.grants):  # so that the first spec is guarded
+            await self._context.allocations.refresh()
         for request in record.requests:
             for name in {grant.device.resource for grant in request.grants}:
                 self._context.metrics.add(ALLOCATIONS, full_name(name, self._driver.name))
@@ -99,16 +108,17 @@ class Steps:
             if (undone := transitions.undo(record)) != record:
                 with contextlib.suppress(OSError):  # a full disk must not keep pods from ending
                     await self._store.write(undone)
-        self._specs.discard(record.uid)
+        self._specs.discard(record.uid, record.inherited)
         if undoing:
             configs = await self._configs(job, record, exact=False)
             await job.reach_the_front()
             await self._hooks.refuse_stuck(record.devices)
             await job.side_by_side(
-                lambda r: self._hooks.unprepare(job, allocation_of(record, r, configs)), requests
+                lambda r: self._hooks.unprepare(job, allocation_of(record, r, configs[r.name])),
+                requests,
             )
         job.step_aside()
-        await self._store.remove(record)
+        await self._store.remove(record.uid)
         log.info("unprepared claim %s: %s", record.title, _summary(record))
 
     async def _is_owed(self, record: Record) -> bool:
@@ -140,7 +150,7 @@ class Steps:
             hooked = defines(self._driver, "prepare") and not request.admin_access
             edits = NO_EDITS
             if hooked:
-                allocation = allocation_of(record, request, configs)
+                allocation = allocation_of(record, request, configs[request.name])
                 edits = await self._hooks.prepare(job, allocation)
             request = await self._specs.fill_in(record, _with_status(request, edits), edits)
             if edits.status and (updates := self._context.status_updates).of(record.uid):
@@ -161,7 +171,7 @@ class Steps:
             claim,
             self._driver.name,
             self._pool,
-            self._devices(),
+            self.devices(),
             self._context.boot_id,
             self._schema.tag_field,
         )
@@ -172,8 +182,25 @@ class Steps:
         return transitions.resume(record, previous)
 
     def _admit(self, record: Record, previous: Record | None) -> Record:
-        others = self._store.holders(record.held, besides=record.uid)
-        return transitions.admit(record, previous, others)
+        """No other claim can come between this and a `write` that follows at once."""
+        others = self._store.related(record)
+        record = transitions.admit(record, previous, others)
+        if previous:  # it has its devices already
+            return record
+        allocations, inventory = self._context.allocations, self._context.inventory
+        snapshot, holders, devices = inventory.found, allocations.current, record.devices
+        in_use = InUse(allocations.beside(record, others), snapshot, holders, self._hooks.state())
+        for device in devices:
+            offer = snapshot.offer_of(device, self._driver.name)
+            conflict = in_use.conflict(offer, device, pods=record.pods, beside=devices)
+            if reason := holders.unknown or (conflict and conflict.reason):
+                rivals = (r for r in (conflict.rivals if conflict else ()) if r.ours and r.served)
+                claims = [r.holder.removeprefix("claim ") for r in rivals if r.api == "dra"]
+                cause = reason._replace(cause=f"is not free: {reason.cause}")
+                raise transitions.Held(dra_name(device.id), cause, claims)
+            if reason := unenforced_taint(device, "dra", inventory.features):
+                raise PrepareError(f"device {dra_name(device.id)}: {reason.cause}", reason.fix)
+        return record
 
     async def _configs(self, job: Job[Any], record: Record, *, exact: bool = True) -> _Configs:
         """In a turn of their own, because a `__post_init__` is the author's code."""
@@ -198,29 +225,14 @@ class Steps:
             }
 
         if all(r.config == r.class_config == NO_CONFIG for r in record.requests):
-            return {}
+            return dict.fromkeys((r.name for r in record.requests), (None, None))
         return await job.run(Work("Config", parse_all))
 
-    def _devices(self) -> Mapping[str, Device]:
+    def devices(self) -> Mapping[str, Device]:
         snapshot = self._context.inventory.found
         if self._named is None or self._named[0] is not snapshot:
             self._named = snapshot, devices_by_name(snapshot)
         return self._named[1]
-
-
-def allocation_of(record: Record, request: StoredRequest, configs: _Configs) -> Allocation:
-    config, class_config = configs.get(request.name, (None, None))
-    return Allocation(
-        f"{record.uid}-{request.name}",
-        "dra",
-        tuple(grant.device.restore() for grant in request.grants),
-        request=request.name,
-        config=config,
-        class_config=class_config,
-        claim=cast(Object, record.claim),
-        results=tuple(copied(grant.result) for grant in request.grants),
-        holder=f"claim {record.uid}",
-    )
 
 
 def _with_status(request: StoredRequest, edits: Edits) -> StoredRequest:

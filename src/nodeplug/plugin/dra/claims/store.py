@@ -1,4 +1,13 @@
-"""Claim records on disk, shared with any other instance of the driver."""
+"""Claim records on disk, shared with any other instance of the driver. Their only reader.
+
+The files are the truth, and each is replaced whole, so reading takes no lock. Memory holds what was
+last read of each, and which records to look at for a device, so that preparing a claim costs the
+same however many there are. Whoever changes a record then puts a new signature into the lock file,
+and an instance that finds one that it does not know reads the directory again.
+
+A job locks its claim and its hardware as single bytes of that file. So in a rolling update a slow
+hook of one instance holds up only the other's work on the same things.
+"""
 
 import asyncio
 import contextlib
@@ -6,13 +15,13 @@ import errno
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from nodeplug.host import files
-from nodeplug.host.locks import FileLock
-from nodeplug.model.errors import with_fix
+from nodeplug.host.locks import RangeLocks
+from nodeplug.model.names import dra_name
 from nodeplug.plugin.dra.claims import records
 from nodeplug.plugin.dra.claims.records import Record
 
@@ -22,6 +31,15 @@ T = TypeVar("T")
 
 # Unlike a shortage or a permission, these tell nothing of the other records, and do not pass.
 _FAULTS_OF_THE_FILE = (errno.EISDIR, errno.ELOOP, errno.EIO, errno.EBADMSG, errno.ENXIO)
+_BEING_WRITTEN = object()
+
+
+class _Entry(NamedTuple):
+    """damage: why the file is no record. `record` is then the last that it was, if we saw one."""
+
+    revision: object
+    record: Record | None
+    damage: str = ""
 
 
 async def _on_disk(work: Callable[[], T]) -> T:
@@ -36,135 +54,152 @@ async def _on_disk(work: Callable[[], T]) -> T:
 
 
 class ClaimStore:
-    """One file per claim. Records are read and written only under `lock`.
-
-    The files are the truth. Memory holds only which records to read for a device, so that work does
-    not grow with their number. Whoever adds a record first puts a new signature into the lock file,
-    and an instance builds its index again when it finds one that it does not know.
-    """
+    """Any thread may read. Only a job that has locked a claim may write it. Raises OSError."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory / "claims"
-        self._lock = FileLock(directory / "claims.lock")
-        self._acquiring = asyncio.Lock()
-        self._users = 0
-        self._signing = threading.Lock()
-        self._signed = False
-        self._indexed_at: bytes | None = None  # the signature for which the index is complete
-        self._holders: dict[str, set[str]] = {}
+        self._locks = RangeLocks(directory / "claims.lock")
+        self._guard = threading.Lock()
+        self._entries: dict[str, _Entry] = {}
+        self._by_key: dict[Hashable, set[str]] = {}
+        self._signature: bytes | None = None  # as of which every record is in memory
 
-    async def lock(self) -> Callable[[], None]:
-        """Keep other instances out, until the function that this returns is called.
-
-        The jobs of this instance share the lock, so their writes overlap.
-        """
-        async with self._acquiring:
-            first = not self._lock.held
-            if first:
-                self._signed = False
-                self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-                await self._lock.acquire()
-            self._users += 1
-            try:
-                if first and (signature := self._lock.path.read_bytes()) != self._indexed_at:
-                    self._holders = await _on_disk(self._index)
-                    self._indexed_at = signature
-            except BaseException:
-                self._leave()
-                raise
-        return self._leave
-
-    @property
-    def held(self) -> set[str]:
-        """The devices that claims held when we last looked."""
-        return set(self._holders)
-
-    def uids(self) -> list[str]:
-        stems = (n.removesuffix(".json") for n in os.listdir(self.directory) if n.endswith(".json"))
-        return sorted(filter(records.is_uid, stems))
+    def records(self) -> list[Record]:
+        """All of them. It blocks."""
+        try:
+            names = os.listdir(self.directory)
+        except FileNotFoundError:  # there is no directory before the first claim
+            names = []
+        uids = {name[:-5] for name in names if name.endswith(".json")}
+        found = map(self.read, sorted(filter(records.is_uid, uids.union(self._entries.copy()))))
+        return [record for record in found if record]
 
     def read(self, uid: str) -> Record | None:
-        path = self.path(uid)
+        path, known = self.path(uid), self._entries.get(uid)
+        if known and known.revision is _BEING_WRITTEN:
+            return known.record
+        revision: object = None
         try:
-            return records.decode(path.read_bytes(), uid)
+            revision = files.revision(path, follow=False)
+            if known and known.revision == revision:
+                return known.record
+            entry = _Entry(revision, records.decode(path.read_bytes(), uid))
         except FileNotFoundError:
-            return None
+            entry = None
         except (records.Damaged, OSError) as error:
             if isinstance(error, OSError) and error.errno not in _FAULTS_OF_THE_FILE:
                 raise
-            aside = path.with_name(f"{path.name}.{os.urandom(3).hex()}.damaged")
-            path.rename(aside)
-            cause = f"the record of claim {uid} is damaged ({error}), and is now {aside}"
-            fix = "unprepare will not run for this claim, so check its devices by hand"
-            log.error(with_fix(cause, f"{fix} and then delete that file"))
-            return None
+            entry = _Entry(revision, known.record if known else None, str(error))
+        with self._guard:
+            if self._entries.get(uid) is known:  # or a write has overtaken this reading
+                self._remember(uid, entry)
+            entry = self._entries.get(uid)
+        return entry.record if entry else None
 
-    def holders(self, devices: Iterable[str], *, besides: str) -> list[Record]:
-        """For each device, one other record that holds it: one that has had it reset, if any."""
-        found = []
-        for device in devices:
-            holder = None
-            for uid in list(self._holders.get(device, set()) - {besides}):
-                record = self.read(uid)
-                if record is None or device not in record.held:
-                    self._forget(uid, [device])
-                    continue
-                holder = record
-                if device in record.clean:
-                    break
-            if holder:
-                found.append(holder)
-        return found
+    def __contains__(self, uid: str) -> bool:
+        return uid in self._entries
+
+    @property
+    def damaged(self) -> dict[str, str]:
+        """By UID, what is wrong with each record of which no earlier state is known."""
+        return {uid: e.damage for uid, e in self._entries.copy().items() if not e.record}
+
+    @property
+    def held(self) -> set[str]:
+        """The names of the devices that claims held when we last looked."""
+        return {key for key in self._by_key.copy() if isinstance(key, str)}
+
+    def related(self, record: Record) -> list[Record]:
+        """The other records with a device, an exclusive name, a whole or a counter in common."""
+        wholes = {dra_name(device.part_of) for device in record.devices if device.part_of}
+        parts = {("part of", device.id) for device in record.devices}
+        found: dict[str, Record] = {}
+        for key in {*record.keys, *wholes, *parts}:
+            with self._guard:
+                uids = self._by_key.get(key, set()) - {record.uid}
+            for uid in uids:
+                if other := found.get(uid) or self.read(uid):
+                    found[uid] = other
+                    if key in other.clean:  # a shared device may have a thousand more holders
+                        break
+        return list(found.values())
+
+    async def lock(self, keys: Iterable[Hashable]) -> Callable[[], None]:
+        """Keep other instances off these, until the function that this returns is called."""
+        if not self._locks.is_open:
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        release = await self._locks.acquire(keys)
+        try:
+            if (signature := self._locks.read()) != self._signature:
+                await _on_disk(self.records)
+                self._signature = signature
+        except BaseException:
+            release()
+            raise
+        return release
 
     async def write(self, record: Record) -> None:
-        for device in record.held:
-            self._holders.setdefault(device, set()).add(record.uid)
-        path, data = self.path(record.uid), records.encode(record)
+        """It counts as written from the moment of this call, so no other claim slips in between."""
+        path, data, uid = self.path(record.uid), records.encode(record), record.uid
+        with self._guard:
+            before = self._entries.get(uid)
+            self._remember(uid, _Entry(_BEING_WRITTEN, record))
 
         def write() -> None:
-            self._sign()
-            files.write_atomically(path, data)
+            entry = before
+            try:
+                if before and before.damage:
+                    self._set_aside(uid, before.damage)
+                files.write_atomically(path, data)
+                entry = _Entry(files.revision(path), record)
+                self._sign()
+            finally:
+                with self._guard:
+                    self._remember(uid, entry)
 
         await _on_disk(write)
 
-    async def remove(self, record: Record) -> None:
+    async def remove(self, uid: str) -> None:
         def remove() -> None:
-            self.path(record.uid).unlink(missing_ok=True)
+            if (entry := self._entries.get(uid)) and entry.damage:
+                self._set_aside(uid, entry.damage)
+            self.path(uid).unlink(missing_ok=True)
             files.sync_directory(self.directory)
+            self.read(uid)
 
         await _on_disk(remove)
-        self._forget(record.uid, record.held)
 
-    def _sign(self) -> None:
-        """Once for each time that we take the lock. It runs off the loop."""
-        with self._signing:
-            if not self._signed:
-                signature = os.urandom(8).hex().encode()
-                with self._lock.path.open("r+b") as file:  # in place, which needs no free space
-                    file.write(signature)
-                    file.truncate()
-                self._indexed_at, self._signed = signature, True
-
-    def _leave(self) -> None:
-        self._users -= 1
-        if not self._users:
-            self._lock.release()
-
-    def _index(self) -> dict[str, set[str]]:
-        for leftover in self.directory.glob(".*.tmp"):  # of a writer that was killed
-            files.remove(leftover)
-        holders: dict[str, set[str]] = {}
-        for record in filter(None, map(self.read, self.uids())):
-            for device in record.held:
-                holders.setdefault(device, set()).add(record.uid)
-        return holders
-
-    def _forget(self, uid: str, devices: Iterable[str]) -> None:
-        for device in devices:
-            self._holders.get(device, set()).discard(uid)
-            if not self._holders.get(device):
-                self._holders.pop(device, None)
+    def remove_drafts(self) -> None:
+        """Those of a writer that was killed. Another instance may be writing a young one."""
+        files.remove_old(self.directory.glob(".*.tmp"))
 
     def path(self, uid: str) -> Path:
         records.check_uid(uid)
         return self.directory / f"{uid}.json"
+
+    def _set_aside(self, uid: str, damage: str) -> None:
+        aside = self.directory / f"{uid}.json.{os.urandom(3).hex()}.damaged"
+        with contextlib.suppress(FileNotFoundError):
+            self.path(uid).rename(aside)
+            log.warning(
+                "the record of claim %s was damaged (%s), and is now %s", uid, damage, aside
+            )
+
+    def _sign(self) -> None:
+        new = os.urandom(8).hex().encode()
+        with self._locks.exchanging(new) as old:
+            if old == self._signature:
+                self._signature = new
+
+    def _remember(self, uid: str, entry: _Entry | None) -> None:
+        before = self._entries.get(uid)
+        for key in before.record.keys if before and before.record else ():
+            self._by_key[key].discard(uid)
+            if not self._by_key[key]:
+                del self._by_key[key]
+        for key in entry.record.keys if entry and entry.record else ():
+            self._by_key.setdefault(key, set()).add(uid)
+        if entry:
+            self._entries[uid] = entry
+        else:
+            self._entries.pop(uid, None)

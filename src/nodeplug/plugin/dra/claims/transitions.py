@@ -9,7 +9,7 @@ While `preparing`, the resets and requests that have succeeded are noted, and on
 """
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from nodeplug.kube import opaque
 from nodeplug.kube.objects import Object, at, list_at
 from nodeplug.model.devices import Device
-from nodeplug.model.errors import PrepareError
+from nodeplug.model.errors import PrepareError, Reason
 from nodeplug.model.names import is_dns_label
 from nodeplug.plugin.dra.claims.records import (
     NO_CONFIG,
@@ -40,15 +40,11 @@ class Step(enum.Enum):
 
 
 class Held(PrepareError):
-    """A device belongs to another claim."""
+    """A device belongs to others. `claims`: the UIDs of those of them that are our claims."""
 
-    def __init__(self, device: str, holder: Record) -> None:
-        # The tenant who reads this is not told the names in another namespace.
-        super().__init__(
-            f"device {device} is held by the claim with UID {holder.uid}",
-            "wait until that claim's pods have stopped",
-        )
-        self.holder = holder
+    def __init__(self, device: str, reason: Reason, claims: Sequence[str]) -> None:
+        super().__init__(f"device {device} {reason.cause}", reason.fix)
+        self.claims = claims
 
 
 def trimmed(claim: Object, driver: str) -> Object:
@@ -80,17 +76,20 @@ def our_results(claim: Object, uid: str, driver: str) -> list[Object]:
         raise PrepareError("the claim has been replaced by another of the same name", _RECREATE)
     if not at(claim, "status", "allocation"):
         raise PrepareError("the claim is not allocated", _RECREATE)
-    results = [r for r in _allocated(claim, "results") if r.get("driver") == driver]
-    if not results:
+    if not (results := results_of(claim, driver)):
         raise PrepareError(f"the claim is allocated no device of {driver}", _RECREATE)
     order = {name: i for i, name in enumerate(dict.fromkeys(map(_request_name, results)))}
     return sorted(results, key=lambda result: order[_request_name(result)])
 
 
+def results_of(claim: Object, driver: str) -> list[Object]:
+    return [result for result in _allocated(claim, "results") if result.get("driver") == driver]
+
+
 def next_step(record: Record | None, results: list[Object], boot_id: str) -> Step:
     if record is None:
         return Step.PREPARE
-    if identities(record.results) != identities(results):
+    if not _is_for(record, results):
         return Step.REPLACE
     return Step.RESTORE if is_prepared(record, boot_id) else Step.PREPARE
 
@@ -101,6 +100,12 @@ def is_current(record: Record, claim: Object | None, driver: str) -> bool:
         results = our_results(claim, record.uid, driver) if claim else []
     except PrepareError:
         return False
+    return _is_for(record, results)
+
+
+def _is_for(record: Record, results: list[Object]) -> bool:
+    if record.guessed:
+        return record.held <= {result["device"] for result in results}
     return identities(results) == identities(record.results)
 
 
@@ -167,7 +172,10 @@ def admit(record: Record, previous: Record | None, others: Iterable[Record]) -> 
     clean = set(previous.clean if previous else ())
     for other in others:
         if taken := (held - shareable) & other.held:
-            raise Held(min(taken), other)
+            # The tenant who reads this is not told the names in another namespace.
+            cause = f"is held by the claim with UID {other.uid}"
+            fix = "wait until that claim's pods have stopped"
+            raise Held(min(taken), Reason("held", cause, fix), [other.uid])
         clean.update(other.clean)
     return replace(record, clean=sorted(clean & held))
 
@@ -178,6 +186,8 @@ def cleaned(record: Record, device: str) -> Record:
 
 def resume(record: Record, previous: Record | None) -> Record:
     """Keep the requests that an earlier try in this boot has prepared."""
+    if previous and previous.inherited:
+        record = replace(record, inherited=previous.inherited)
     if not previous or previous.boot_id != record.boot_id:
         return record
     done = {request.name: request for request in previous.requests if request.edits is not None}

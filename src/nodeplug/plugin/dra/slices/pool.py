@@ -118,7 +118,11 @@ def pool_of(
     entries = []
     for offer in snapshot.offers("dra"):
         for device in offer.devices.values():
-            if device.healthy and not (device.id in offer.withheld or device.id in offer.unusable):
+            if (
+                device.healthy
+                and device.id not in offer.withheld
+                and not _is_invalid(device, offer)
+            ):
                 try:
                     entries.append(_entry(device, driver, minor, sets))
                 except DriverError as error:
@@ -136,6 +140,11 @@ def pool_of(
         else:
             pool.withheld.append(_too_large(unit))
     return pool
+
+
+def _is_invalid(device: Device, offer: Offer) -> bool:
+    """Even while it is held, no slice can have it."""
+    return device.id in offer.unusable and offer.unusable[device.id].kind == "invalid"
 
 
 def natural_order(entry: Object) -> tuple[int, list[str | int], str]:

@@ -36,6 +36,18 @@ _TAKEOVER_SECONDS = 0.25  # only while another instance publishes something else
 _REGISTRATION_SECONDS = 3  # a kubelet looks for new sockets once a second
 _WRITES_AT_ONCE = 4
 _LIST_FIX = "give no list, or turn on the feature gate DRAListTypeAttributes and restart the driver"
+_PROBES: dict[str, tuple[str, str, Object]] = {
+    "taints": (
+        "taints",
+        "DRADeviceTaints",
+        {"devices": [{"name": "a", "taints": [{"key": "a", "effect": "NoSchedule"}]}]},
+    ),
+    "counters": (
+        "sharedCounters",
+        "DRAPartitionableDevices",
+        {"sharedCounters": [{"name": "a", "counters": {"a": {"value": "1"}}}]},
+    ),
+}
 _STALE = (404, 409, 410)  # our view is out of date, which a list cures
 
 
@@ -53,6 +65,7 @@ class Publisher:
         self._lock = FileLock(state / "slices.lock")
         self._view = SliceView()
         self._pool: tuple[Snapshot, Pool] | None = None
+        self._probed: set[str] = set()
         self._refused: dict[str, Object] = {}  # the entries that the API server will not take
         self._backoff = Backoff(first=0.1, last=20)
         self._budget = Budget(self._clock, burst=100)  # bounds a fight with another writer
@@ -198,8 +211,30 @@ class Publisher:
         self._context.runtime.shown_by_node(str(runtime or ""))
         return self._node_uid != before
 
+    async def _learn_features(self) -> None:
+        """An API server drops the fields whose gates are off without a word, also in a dry run."""
+        found = self._inventory.found
+        special = (offer.devices[id_] for offer in found.offers("dra") for id_ in offer.special)
+        used = {"counters"} if found.counter_sets else set()
+        used |= {"taints"} if any(device.dra.get("taints") for device in special) else set()
+        for feature in sorted(used - self._probed):
+            field, gate, sample = _PROBES[feature]
+            pool = {"name": self._node, "generation": 1, "resourceSliceCount": 1}
+            spec = {"driver": self._context.driver.name, "nodeName": self._node, "pool": pool}
+            body = {"metadata": {"generateName": "probe-"}, "spec": {**spec, **sample}}
+            slices = await self._cluster.slices()
+            stored = await slices.create({"kind": "ResourceSlice", **body}, dry_run=True)
+            is_kept = field not in dict(dropped_fields(body["spec"], stored["spec"]))
+            self._probed.add(feature)
+            self._inventory.learn(self._inventory.features._replace(**{feature: is_kept}))
+            if not is_kept:
+                cause = f"this cluster ignores {feature}, so the driver keeps such devices back"
+                fix = f"turn on the feature gate {gate}, and then restart the driver"
+                self._report_once(with_fix(cause, fix), about=gate)
+
     async def _plan(self) -> Plan:
         driver, minor = self._context.driver.name, await self._cluster.minor()
+        await self._learn_features()
         snapshot = self._inventory.current
         if not (self._pool and self._pool[0] is snapshot and self._pool[1].minor == minor):
             pool = await asyncio.to_thread(pool_of, driver, snapshot, minor, self._refused)

@@ -1,1 +1,0 @@
-"""Who holds devices, under either API, and letting those go whose offer has changed."""
