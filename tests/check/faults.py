@@ -23,6 +23,7 @@ PATIENT = Limits(
     idle=0.05,
     settle=0.03,
     change=30,
+    poll=0.1,
 )
 
 
@@ -189,6 +190,9 @@ CASES = [
     Case("stop.sigterm", DEVICE, "no-signal-handler", "warn", "as PID 1"),
     Case("idle.cpu", DEVICE, "spins", "warn", "with nothing to do", "call"),
     Case("idle.cpu", DEVICE, "spins-after-restart", "warn", "after a kubelet restart", "call"),
+    Case("idle.pod-resources", DEVICE, "polls-pods", "fail", "called List again", "poll"),
+    Case("idle.pod-resources", DEVICE, "polls-pods-while-held", "fail", "foo held", "poll"),
+    Case("idle.pod-resources", DRA, "polls-pods-while-held", "fail", "example.com held", "poll"),
     Case("hardware.unplug", DEVICE, "ignores-hardware", "fail", "every device", "change"),
     Case("hardware.replug", DEVICE, "never-replugs", "fail", "foo-0 is not back", "change"),
     Case("hardware.break", DEVICE, "ignores-hardware", "fail", "every device", "change"),

@@ -155,3 +155,28 @@ async def test_claims_carry_the_given_configuration(scratch):
     parameters = {"kind": "FooConfig"}
     report = await check(scratch, DRA, "needs-configuration", ["dra.prepare"], claim=parameters)
     assert report["dra.prepare"].status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("habit", "seen"),
+    [("lists-pods-when-needed", "2 List calls, "), ("lists-pods-late", "1 List call, ")],
+)
+async def test_listing_pods_at_the_start_or_for_a_request_is_no_fault(scratch, habit, seen):
+    for poll in (1, 5, 20):  # on a busy machine the late call can come after the watch
+        limits = replace(PATIENT, poll=poll)
+        (result,) = (await check(scratch, DEVICE, habit, ["idle.pod-resources"], limits)).checks
+        assert result.status == "pass"
+        if result.detail.startswith(seen):
+            return
+    pytest.fail(result.detail)
+
+
+async def test_no_pod_is_run_that_could_get_a_device_which_was_not_chosen(scratch):
+    fault, checks = "polls-pods-while-held", ["idle.pod-resources"]
+    (result,) = (await check(scratch, DEVICE, fault, checks, devices=("*-2",))).checks
+    assert result.detail == "0 List calls, and no more in 0.1 s with no device held"
+
+
+async def test_a_pod_that_cannot_start_is_not_blamed_on_listing(scratch):
+    (result,) = (await check(scratch, DEVICE, "no-cdi-spec", ["idle.pod-resources"])).checks
+    assert result.status == "pass" and result.detail.endswith("with no device held")

@@ -30,6 +30,7 @@ class Limits:
     idle: float  # a short pause, for what follows at once
     settle: float  # for another resource to register after the last
     change: float  # for a change of the hardware to show; many plugins look every five seconds
+    poll: float  # how long pod resources are watched for a List; most pollers take 10 s or less
 
     @classmethod
     def scaled(cls, timeout: float) -> "Limits":
@@ -45,6 +46,7 @@ class Limits:
             idle=min(timeout / 16, 2),
             settle=min(timeout, DEFAULT_TIMEOUT) * 3 / 8,
             change=timeout * 2,
+            poll=timeout * 3 / 2,
         )
 
     def allowing_for(self, start_seconds: float) -> "Limits":

@@ -8,7 +8,8 @@ import signal
 import sys
 from pathlib import Path
 
-from nodeplug.wire import sockets
+from nodeplug.wire import pod_resources, sockets
+from nodeplug.wire.errors import RpcError
 from nodeplug.wire.server import Server
 
 FAULT = sys.argv[1]
@@ -46,6 +47,23 @@ def write_spec(name, kind, devices, version="0.5.0"):
     written = CDI / f"{name}.tmp"
     written.write_text(json.dumps({"cdiVersion": version, "kind": kind, "devices": listed}))
     written.rename(CDI / f"{name}.json")
+
+
+async def list_pods():
+    with contextlib.suppress(OSError, RpcError):
+        await pod_resources.list_pods(ROOT / "pod-resources/kubelet.sock", 30)
+
+
+async def _watch_pods():
+    """Both plugins write a CDI spec when a pod gets a device."""
+    while FAULT in ("polls-pods-while-held", "lists-pods-late") and not any(CDI.glob("*.json")):
+        await asyncio.sleep(POLL_SECONDS)
+    if FAULT == "lists-pods-late":
+        await asyncio.sleep(0.5)
+        await list_pods()
+    while FAULT.startswith("polls-pods"):
+        await list_pods()
+        await asyncio.sleep(POLL_SECONDS * 5)
 
 
 async def listen(path, routes):
@@ -94,6 +112,7 @@ def run(work, paths, on_stop=None):
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, handler)
         async with asyncio.TaskGroup() as group:
             group.create_task(work())
+            group.create_task(_watch_pods())
             await stop.wait()
             if on_stop:
                 await on_stop()

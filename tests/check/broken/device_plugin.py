@@ -20,6 +20,7 @@ from tests.check.broken.common import (
     POLL_SECONDS,
     ROOT,
     UNPLUGGED,
+    list_pods,
     listen,
     run,
     socket_name,
@@ -139,6 +140,8 @@ class Plugin:
 
     async def allocate(self, request):
         wishes = [list(container.devices_ids) for container in request.container_requests]
+        if FAULT == "lists-pods-when-needed":
+            await list_pods()
         if FAULT == "crashes-on-no-id" and not all(wishes):
             print("panic: index out of range [0] with length 0")
             os._exit(2)
@@ -238,6 +241,8 @@ class Plugin:
         sweep(DIRECTORY)
         for path in CDI.glob("*.json") if FAULT == "sweeps-every-spec" else ():
             path.unlink()
+        if FAULT == "lists-pods-when-needed":
+            await list_pods()
         if FAULT == "spins":
             threading.Thread(target=spin, daemon=True).start()
         if FAULT == "needs-the-kubelet-at-start" and not KUBELET.exists():
