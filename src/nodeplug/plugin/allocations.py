@@ -279,7 +279,7 @@ class Allocations:
                 await events.follow(self._files())
                 self._changed.clear()
                 await self.refresh()
-                pace = self.discovered and self._pace()
+                pace = self._pace() if self.discovered else None
                 due = min(due, self._clock.now() + (pace or math.inf))
                 if pace and self._clock.now() >= due:
                     await self._make_round()
