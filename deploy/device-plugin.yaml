@@ -74,11 +74,11 @@ spec:
           args:
             - --config=/etc/nodeplug/config.yaml
             - --domain=devic.es
-            - "--host-plugin-directory=/var/lib/kubelet/device-plugins"
             - --api=device-plugin
             - --listen=:8080
             - --log-level=info
             - --plugin-directory=/var/lib/kubelet/device-plugins
+            - "--host-plugin-directory=/var/lib/kubelet/device-plugins"
             - "--kubelet-root=/var/lib/kubelet"
           env:
             - name: NODE_NAME
@@ -133,8 +133,8 @@ spec:
             - mountPath: /var/lib/kubelet/pod-resources
               name: pod-resources
               readOnly: true
-            - mountPath: /sys/fs/cgroup
-              name: cgroup
+            - mountPath: /host/run
+              name: runtime
               readOnly: true
               recursiveReadOnly: IfPossible
       volumes:
@@ -166,6 +166,6 @@ spec:
             type: DirectoryOrCreate
           name: pod-resources
         - hostPath:
-            path: /sys/fs/cgroup
+            path: /run
             type: Directory
-          name: cgroup
+          name: runtime

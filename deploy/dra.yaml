@@ -110,11 +110,11 @@ spec:
           args:
             - --config=/etc/nodeplug/config.yaml
             - --domain=devic.es
-            - "--host-plugin-directory=/var/lib/kubelet/device-plugins"
             - --api=dra
             - --listen=:8080
             - --log-level=info
             - --plugin-directory=/var/lib/kubelet/device-plugins
+            - "--host-plugin-directory=/var/lib/kubelet/device-plugins"
             - "--kubelet-root=/var/lib/kubelet"
           env:
             - name: NODE_NAME
@@ -173,10 +173,6 @@ spec:
               name: runtime
               readOnly: true
               recursiveReadOnly: IfPossible
-            - mountPath: /sys/fs/cgroup
-              name: cgroup
-              readOnly: true
-              recursiveReadOnly: IfPossible
       volumes:
         - configMap:
             name: nodeplug
@@ -209,10 +205,6 @@ spec:
             path: /run
             type: Directory
           name: runtime
-        - hostPath:
-            path: /sys/fs/cgroup
-            type: Directory
-          name: cgroup
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass

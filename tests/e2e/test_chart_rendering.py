@@ -79,7 +79,7 @@ def test_a_moved_root_leaves_the_device_plugin_directory():
         "/k0s/plugins_registry",
         "/k0s/plugins/devic.es",
         "/k0s/pod-resources",
-        "/sys/fs/cgroup",
+        "/run",
         "/c",
         "/run",
         "/a b",
@@ -110,16 +110,17 @@ def test_the_agent_sees_more_of_the_host_only_where_a_group_needs_it(group, path
 
 def test_a_users_own_mounts_stay_theirs():
     volumes = [{"name": name, "hostPath": {"path": f"/my/{name}"}} for name in ("cdi", "own")]
-    mounts = [{"name": "cdi", "mountPath": "/a"}, {"name": "own", "mountPath": "/sys/fs/cgroup/"}]
+    mounts = [{"name": "cdi", "mountPath": "/a"}, {"name": "own", "mountPath": "/host/run/"}]
     found = mounts_of({"extraVolumes": volumes, "extraVolumeMounts": mounts})
     assert (found["/a"][0], found["/var/run/cdi"][0]) == ("/my/cdi", "/var/run/cdi")
-    assert "/sys/fs/cgroup" not in found
+    assert "/host/run" not in found
 
 
 @pytest.mark.parametrize(
     ("values", "directory", "flags"),
     [
-        ({}, None, []),
+        ({}, "/run", []),
+        ({"runtime": {"assumeCdi": True}}, None, ["--assume-cdi"]),
         ({"api": "dra"}, "/run", []),
         ({"devices": [{"name": "a", "groups": [{"cdi": "a.b/c=*"}]}]}, "/run", []),
         ({"driver": {"target": "/a.py"}}, "/run", []),
@@ -133,12 +134,18 @@ def test_a_users_own_mounts_stay_theirs():
         (DRIVER | {"cdiDirectory": "/opt/cdi/"}, "/run", ["--cdi-directory=/opt/cdi"]),
     ],
 )
-def test_the_runtimes_directory_is_mounted_only_where_cdi_can_matter(values, directory, flags):
+def test_the_runtimes_directory_is_mounted_unless_cdi_is_assumed(values, directory, flags):
     found = {path: each for path, each in mounts_of(values).items() if path.startswith("/host")}
     mounted = [(path, host, mount["readOnly"]) for path, (host, mount) in found.items()]
     assert mounted == ([(f"/host{directory}", directory, True)] if directory else [])
     arguments = pod_spec(values)["containers"][0]["args"]
     assert [each for each in arguments if "cdi" in each or "runtime" in each] == flags
+
+
+@pytest.mark.parametrize("values", [{}, DRIVER])
+def test_links_lead_through_the_hosts_plugin_directory(values):
+    arguments = pod_spec(values | {"pluginDirectory": "/moved/"})["containers"][0]["args"]
+    assert "--host-plugin-directory=/moved" in arguments
 
 
 def test_nri_brings_its_socket_and_the_namespaces():

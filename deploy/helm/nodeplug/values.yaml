@@ -77,12 +77,13 @@ kubeletRoot: /var/lib/kubelet
 pluginDirectory: /var/lib/kubelet/device-plugins
 # A directory in which the container runtime looks for CDI specs.
 cdiDirectory: /var/run/cdi
-# The runtime is asked whether CDI is on: under DRA, for a `cdi` group, and for an SDK driver.
+# The runtime is asked whether CDI is on, and whether the containers of a deleted pod still run.
 runtime:
   # Its CRI socket on the host, whose directory is mounted. If empty, all of /run is, read-only, and
   # the socket is found there. MicroK8s has it elsewhere, and is known by its kubeletRoot.
   socket: ""
   # CDI is on: mount nothing, and do not ask. If that is wrong, pods start without their devices.
+  # The device of a force-deleted pod then counts as free at once.
   assumeCdi: false
 # Host directories outside /dev that `devices` names. They are mounted read-only, at the same path.
 hostPaths: []

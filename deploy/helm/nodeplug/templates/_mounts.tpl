@@ -25,13 +25,14 @@ mounted whole: its `pods` directory holds every secret of the node.
 {{- $flags = append $flags (print "--cdi-directory=" $cdi) -}}
 {{- end -}}
 {{- /*
+Only the runtime knows whether CDI is on, and whether a deleted pod's container still runs.
 A directory, as the runtime makes its socket anew at each start. /run is on every node, whereas a
 mount for each distribution would fail or leave a stray directory on all the others.
 */ -}}
 {{- $socket := (.Values.runtime).socket | default "" | trimPrefix "unix://" -}}
 {{- if (.Values.runtime).assumeCdi -}}
 {{- $flags = append $flags "--assume-cdi" -}}
-{{- else if or $offer.dra .Values.driver.target (contains "\"cdi\":" $settings) -}}
+{{- else -}}
 {{- $directory := hasPrefix "/var/snap/microk8s/" $root | ternary "/var/snap/microk8s/common/run" "/run" -}}
 {{- if $socket -}}
 {{- $directory = dir $socket -}}
@@ -46,8 +47,6 @@ mount for each distribution would fail or leave a stray directory on all the oth
 {{- if and (contains "parentinterface" $settings) (not .Values.hostNetwork) -}}
 {{- $wanted = append $wanted (dict "name" "sys" "path" "/sys" "readOnly" true "exists" true "submounts" true) -}}
 {{- end -}}
-{{- /* The cgroups tell when a container with a stale node has restarted. */ -}}
-{{- $wanted = append $wanted (dict "name" "cgroup" "path" "/sys/fs/cgroup" "readOnly" true "exists" true "submounts" true) -}}
 {{- if contains "\"cdi\":" $settings -}}
 {{- $wanted = append $wanted (dict "name" "vendor-cdi" "path" "/etc/cdi" "readOnly" true) -}}
 {{- end -}}

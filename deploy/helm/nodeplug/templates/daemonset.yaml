@@ -69,12 +69,12 @@ spec:
             {{- else }}
             - --config=/etc/nodeplug/config.yaml
             - --domain={{ .Values.domain }}
-            - {{ print "--host-plugin-directory=" (clean .Values.pluginDirectory) | quote }}
             {{- end }}
             - --api={{ include "nodeplug.api" . }}
             - --listen=:{{ .Values.port }}
             - --log-level={{ .Values.logLevel }}
             - --plugin-directory=/var/lib/kubelet/device-plugins
+            - {{ print "--host-plugin-directory=" (clean .Values.pluginDirectory) | quote }}
             - {{ print "--kubelet-root=" (clean .Values.kubeletRoot) | quote }}
             {{- range $storage.flags }}
             - {{ quote . }}
