@@ -24,7 +24,7 @@
     "Its device was unplugged while it ran. Restart the container that the log names.")
   (list "NodeplugDeviceWithheld" "warning" (printf "nodeplug_withheld_devices{%s} > 0" $pods)
     "{{ $labels.resource }} has {{ $value }} withheld"
-    "A hook is slow or stuck, a device is invalid, or CDI is off. The log says which.")
+    "A hook is slow or stuck, a device is invalid or waits for a holder, or CDI is off. The log says which.")
 }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
