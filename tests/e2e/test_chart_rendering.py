@@ -81,7 +81,6 @@ def test_a_moved_root_leaves_the_device_plugin_directory():
         "/k0s/pod-resources",
         "/run",
         "/c",
-        "/run",
         "/a b",
     }
 

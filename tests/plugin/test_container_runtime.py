@@ -279,7 +279,8 @@ async def test_of_two_runtimes_the_one_with_pods_counts_even_while_it_is_down(
         async with runtime_at(own, pods=1):
             await serve_searching(node, host)
             await published_are(node, ["a", "b"])
-        await node.run_pod(claims=[await node.create_claim(NAME)])
+        pod = await node.run_pod(claims=[await node.create_claim(NAME)])
         assert "update" not in [r.verb for r in node.api.requests if r.kind == "ResourceSlice"]
+        await node.delete_pod(pod)  # a held device would stay listed
         async with runtime_at(own, pods=1, cdi=False):
             await published_are(node, [])

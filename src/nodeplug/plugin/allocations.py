@@ -107,7 +107,7 @@ class Allocations:
         self._driver, self._settings, self._runtime, self._clock = driver, settings, runtime, clock
         self._socket = settings.kubelet_root / layout.POD_RESOURCES_SOCKET
         self._claims_directory = settings.dra_state(driver.name) / "claims"
-        self._other_claims = sources.OtherDriversClaims(driver.name, settings.cdi_directory)
+        self._specs = sources.ClaimSpecs(driver.name, settings.cdi_directory)
         self._of_records: dict[str, tuple[Record, list[Hold]]] = {}
         self._reading = threading.Lock()
         self._refreshing = asyncio.Lock()
@@ -349,7 +349,8 @@ class Allocations:
                 self.unrecorded = recovery.without_recorded(self.unrecorded, records)
                 holds += (h for t in self.unrecorded for h in t.holds(self._driver.name))
                 unknown = unknown or recovery.why_unknown(self.claims, self.unrecorded)
-            return [*self.checkpoint.holds, *holds, *self._other_claims.read()], records, unknown
+            holds += self._specs.read({trace.uid for trace in self.unrecorded})
+            return [*self.checkpoint.holds, *holds], records, unknown
 
     def _holds_of(self, record: "Record") -> list[Hold]:
         known, holds = self._of_records.get(record.uid, (None, []))
@@ -490,6 +491,8 @@ class Allocations:
     def _has_its_plugin(self, hold: Hold) -> bool:
         if hold.allocation:
             return self._running_plugins.get(hold.resource, False)
+        if hold.resource == self._driver.name:
+            return False
         registry = self._settings.kubelet_root / layout.REGISTRY
         paths = [*sockets_of(registry, hold.resource), *registry.glob(f"{hold.resource}*")]
         gone = (sockets.State.DEAD, sockets.State.MISSING)

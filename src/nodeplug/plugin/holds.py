@@ -11,7 +11,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -299,18 +299,20 @@ def _given_node(grant: "Grant", device: Device, path: str, real: str) -> GivenNo
     return GivenNode(own.host_path if own else real, path, origin) if own or origin else None
 
 
-class OtherDriversClaims:
-    """Those of which a spec is in the CDI directory, as after a change of this driver's name."""
+class ClaimSpecs:
+    """Claims known by their spec in the CDI directory: other drivers', as after a change of this
+    driver's name, and ours that have no record."""
 
     def __init__(self, driver: str, directory: Path) -> None:
         self._driver = driver
         self._directory = directory
         self._known: dict[str, tuple[object, Hold | None]] = {}
 
-    def read(self) -> list[Hold]:
+    def read(self, unrecorded: Container[str]) -> list[Hold]:
         known: dict[str, tuple[object, Hold | None]] = {}
         for name in files.entries(self._directory):
-            if (found := CLAIM_SPEC.fullmatch(name)) and found[1] != self._driver:
+            found = CLAIM_SPEC.fullmatch(name)
+            if found and (found[1] != self._driver or found[2] in unrecorded):
                 with contextlib.suppress(OSError):
                     revision = files.revision(path := self._directory / name)
                     last, hold = self._known.get(name, (None, None))

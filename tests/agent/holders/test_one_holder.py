@@ -66,7 +66,8 @@ async def test_no_stick_ever_has_two_holders_and_each_is_offered_in_the_end(rig,
         resource = rng.choice(resources)
         await rig.served.wait_ready()
         try:
-            claims = [await kubelet.create_claim(domain)] if resource["api"] == "dra" else []
+            is_dra = resource["api"] == "dra"
+            claims = [await kubelet.create_claim(domain, timeout=0.5)] if is_dra else []
         except NodeplugError:
             return  # the scheduler finds none
         wanted = {} if claims else {f"{domain}/{resource['name']}": 1}

@@ -208,6 +208,7 @@ async def test_a_numbered_path_follows_its_hardware_and_keeps_its_id(rig, usb, a
     await rig.until(lambda: kept_back() == [usb.node_of(own)], "the node that it has now")
     usb.unplug(other)
     await rig.kubelet.restart()
+    await rig.served.wait_ready()
     await until_it_gets(rig, pod, usb.node_of(own))
 
 

@@ -129,6 +129,10 @@ class RemovalDelay:
         finally:
             self._calls.discard(call)
 
+    def is_deciding(self, id_: str) -> bool:
+        """An Allocate was sent for it in good faith, and will itself wait for its last holder."""
+        return any(id_ in call.ids and not call.was_unlisted for call in self._calls)
+
     def pause_before_listing(self) -> float:
         """To be called at each change of the list. The seconds for which it must be held back."""
         for call in self._calls:

@@ -106,7 +106,9 @@ class ResourceService:
         return messages.device_list(shown, followed)
 
     def _shows(self, device: Device) -> bool:
-        return device.id not in self._offer.withheld or not device.healthy
+        if not (reason := self._offer.withheld.get(device.id)) or not device.healthy:
+            return True
+        return reason.kind == "held" and self._settling.is_deciding(device.id)
 
     def _is_listed(self, id_: str) -> bool:
         return id_ in self._offer.devices and self._shows(self._offer.devices[id_])
@@ -214,6 +216,9 @@ class ResourceService:
         except NodeplugError:
             self._allocations.resend()  # it may be listed only for a holder that has ended
             raise
+        finally:
+            if not self._offer.withheld.keys().isdisjoint(ids):
+                self._relist()
 
     async def _hand_out(self, request: pb.AllocateRequest) -> pb.AllocateResponse:
         context = self._context

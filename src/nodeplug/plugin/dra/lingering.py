@@ -63,6 +63,8 @@ async def _serve(context: Context) -> None:
         ]
         needed_at = clock.now()
         while clock.now() < needed_at + _AFTER_THE_LAST_SECONDS:
+            for trace in (each for each in context.allocations.unrecorded if each.uid):
+                await claims.adopt(trace, None, context.dra_deadline())
             await clock.sleep(_LOOK_SECONDS)
             if await asyncio.to_thread(_has_others, registry, name, path):
                 break

@@ -59,8 +59,10 @@ class Claims:
             if not record:
                 record = recovery.rebuilt(trace, claim, driver, self._pool, self._steps.devices())
                 specs = await asyncio.to_thread(recovery.inherited_specs, trace, driver, directory)
+                record = await asyncio.to_thread(self._specs.with_own_spec, record)
+                boot_id = self._context.boot_id if record.spec else ""
                 await self._steps.hold(job, record)
-                await self._store.write(replace(record, inherited=specs))
+                await self._store.write(replace(record, inherited=specs, boot_id=boot_id))
                 log.warning("claim %s had no sound record, and has one now", record.title)
 
         await self._submit(trace.uid, "adopt", "adopt", adopt).result(deadline)
@@ -88,6 +90,8 @@ class Claims:
 
         async def restore(job: Job[Record | None], record: Record | None) -> Record | None:
             if not (record and transitions.is_prepared(record, self._context.boot_id)):
+                if record and record.spec and record.boot_id == self._context.boot_id:
+                    self._specs.write(record)  # a rebuilt one, whose hooks are yet to run again
                 return None
             if self._specs.write(record):
                 log.info("restored the CDI spec of claim %s", record.title)

@@ -152,6 +152,42 @@ class SpecFiles:
                 )
         return replace(record, requests=requests)
 
+    def with_own_spec(self, record: Record) -> Record:
+        """For a rebuilt record. Only its spec says which nodes the containers have. It blocks."""
+        try:
+            data = (self.directory / self.file_name(record.uid)).read_bytes()
+            entries = {
+                d.name: d.container_edits for d in msgspec.json.decode(data, type=cdi.Spec).devices
+            }
+        except (FileNotFoundError, msgspec.MsgspecError):
+            return record
+        host = replug.HostPaths(self._host_root, self.directory)
+
+        def of_grant(grant: Grant) -> Grant:
+            ours = (name for name in entries if name.startswith(f"{record.uid}_"))
+            names = [name for name in ours if name.endswith(f"_{grant.name}")]
+            origins = {}
+            for node in (node for name in names for node in entries[name].device_nodes):
+                path = node.host_path or node.path
+                # Past a guard that has gone, the node may be of other hardware.
+                if files.exists(self._host_root, replug.guard_of(path) or path) and (
+                    origin := host.origin_of(*host.real([path]))
+                ):
+                    origins[node.path] = origin._asdict()
+            return replace(
+                grant,
+                cdi_devices=[f"{self._kind}={name}" for name in names],
+                origins=origins,
+                replaced=[node.container_path for node in grant.device.nodes],
+            )
+
+        requests = [replace(r, grants=[*map(of_grant, r.grants)]) for r in record.requests]
+        if not any(grant.cdi_devices for request in requests for grant in request.grants):
+            return record  # another implementation's, of the same name
+        plain = {name: _unguarded(entry, host) for name, entry in entries.items()}
+        spec = msgspec.to_builtins(cdi.build_spec(self._kind, plain))
+        return replace(record, requests=requests, spec=spec)
+
     def spec_of(self, requests: Iterable[StoredRequest]) -> Object | None:
         entries = {name: entry for r in requests for name, entry in (r.edits or {}).items()}
         return msgspec.to_builtins(cdi.build_spec(self._kind, entries)) if entries else None
@@ -285,6 +321,19 @@ def _redirect(edits: cdi.ContainerEdits, targets: Mapping[str, str]) -> cdi.Cont
     pairs = zip(nodes, due, strict=True)
     nodes = [replace(node, host_path=to) if to else node for node, to in pairs]
     return replace(edits, device_nodes=nodes, mounts=[*edits.mounts, *_guards(nodes)])
+
+
+def _unguarded(edits: cdi.ContainerEdits, host: replug.HostPaths) -> cdi.ContainerEdits:
+    """Undo `_redirect`, where the guard still holds."""
+
+    def plain(node: cdi.CdiNode) -> cdi.CdiNode:
+        guard = replug.guard_of(path := node.host_path or "")
+        holds = guard and files.exists(host.root, guard)
+        return replace(node, host_path=replug.node_behind(path)) if holds else node
+
+    nodes = [*map(plain, edits.device_nodes)]
+    mounts = [m for m in edits.mounts if not m.container_path.startswith(_GUARDS)]
+    return replace(edits, device_nodes=nodes, mounts=[*mounts, *_guards(nodes)])
 
 
 def _guards(nodes: Iterable[cdi.CdiNode]) -> list[cdi.CdiMount]:
