@@ -20,10 +20,13 @@ from nodeplug.kube.selectors import SelectorError
 from nodeplug.kubelet.apiserver.schema import Features
 from nodeplug.kubelet.claims import PublishedDevice, Request
 from nodeplug.kubelet.scheduler.manifest import KINDS, TEMPLATE, Manifest, interpret
-from nodeplug.kubelet.scheduler.requests import DeviceRequest as Ask
-from nodeplug.kubelet.scheduler.requests import Unallocatable as Unmet
-from nodeplug.kubelet.scheduler.requests import concerns, device_classes
-from nodeplug.kubelet.scheduler.requests import spec_of_claim as wish_of_claim
+from nodeplug.kubelet.scheduler.requests import (
+    DeviceRequest,
+    Unallocatable,
+    concerns,
+    device_classes,
+    spec_of_claim,
+)
 from nodeplug.model.errors import ConfigError, NodeplugError
 
 _FIX = "give the driver's parameters as a YAML or JSON object, or a manifest with a claim"
@@ -79,8 +82,8 @@ def like_the_manifests(
     """With the selectors, capacity and configuration of its first request that these can meet."""
     classes = device_classes(manifest.classes.values(), devices)
     for claim in (*manifest.claims.values(), *manifest.templates.values()):
-        with contextlib.suppress(Unmet):  # the check of the manifest reports it
-            wish = wish_of_claim("", claim["spec"], classes)
+        with contextlib.suppress(Unallocatable):  # the check of the manifest reports it
+            wish = spec_of_claim("", claim["spec"], classes)
             for ask in (ask for asks in wish.requests for ask in asks):
                 if any(map(where := _selecting(ask, plain), devices)):
                     own = [entry for entry in wish.config if concerns(entry, ask.name)]
@@ -94,7 +97,7 @@ def like_the_manifests(
     return plain
 
 
-def _selecting(ask: Ask, plain: Request) -> Callable[[PublishedDevice], bool]:
+def _selecting(ask: DeviceRequest, plain: Request) -> Callable[[PublishedDevice], bool]:
     def where(device: PublishedDevice) -> bool:
         try:
             matches = all(criterion.holds(device) for criterion in ask.criteria)

@@ -99,7 +99,7 @@ class CheckContext:
             node_name=NODE_NAME,
         )
         if not self.files.isolated:  # in a namespace its runtime finds them at the usual path
-            kubelet.node.cdi_directory = self.files.cdi_directory
+            kubelet.cdi_directory = self.files.cdi_directory
         self.kubelet = await self._node.enter_async_context(kubelet)
         self.record = Observations(kubelet)
         self._opened = True

@@ -4,11 +4,10 @@ The checks dial the program's socket themselves. So they can send what the kubel
 rarely, such as a repeated or a concurrent call, and see each answer as it was given.
 """
 
-import asyncio
 import contextlib
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -35,7 +34,6 @@ from nodeplug.wire.messages import dra_pb2 as dra
 _SAMPLED_DEVICES = 16
 REQUESTS = ("container-one", "container-two")
 
-T = TypeVar("T")
 _Prepared = dra.NodePrepareResourceResponse
 _Unprepared = dra.NodeUnprepareResourceResponse
 _Answer = TypeVar("_Answer", _Prepared, _Unprepared)
@@ -155,9 +153,7 @@ class CheckedDriver(CheckedPlugin):
     @cached_property
     def manifest(self) -> Manifest:
         """That of `--claim`."""
-        return interpret(
-            self.context.options.manifest, self.context.kubelet.node.features
-        ).for_trying()
+        return interpret(self.context.options.manifest, self.context.kubelet.features).for_trying()
 
     @property
     def services(self) -> list[str]:
@@ -197,7 +193,7 @@ class CheckedDriver(CheckedPlugin):
 
     def require_gate(self, gate: str) -> None:
         version = self.context.kubelet.version
-        if not self.context.kubelet.node.features.gates.get(gate):
+        if not self.context.kubelet.features.gates.get(gate):
             raise Skip(f"{gate} is off in Kubernetes {version}")
 
     async def pair(self) -> tuple[str, str]:
@@ -336,13 +332,6 @@ def checked_drivers(context: CheckContext) -> list[CheckedDriver]:
 
 def checked_plugins(context: CheckContext) -> list[CheckedPlugin]:
     return [*checked_resources(context), *checked_drivers(context)]
-
-
-async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Let all finish before the first failure is raised."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    await asyncio.gather(*tasks, return_exceptions=True)
-    return [task.result() for task in tasks]
 
 
 def callable_services(context: CheckContext) -> list[str]:

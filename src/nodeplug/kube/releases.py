@@ -36,6 +36,7 @@ CHECKS_HEALTH_AT_ADMISSION = _since(27)
 PASSES_DEVICE_PLUGIN_CDI = _since(29)
 RUNS_SIDECARS = _since(29)
 SPARES_FILES_AT_START = _since(33)
+KEEPS_RESERVATIONS = _since(38)  # which mends kubernetes#137534
 PRINTS_EMPTY_MESSAGES = range(OLDEST, 34)
 
 # The DRA manager

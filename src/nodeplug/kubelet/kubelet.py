@@ -9,7 +9,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from nodeplug.kube.objects import Object
 from nodeplug.kubelet.claims import Claim, Request, as_requests, published_devices
@@ -39,10 +39,6 @@ class Kubelet(Node):
     @functools.cached_property
     def controllers(self) -> Controllers:
         return Controllers(self)
-
-    @property
-    def node(self) -> Self:
-        return self
 
     @property
     def events(self) -> list[Event]:

@@ -10,6 +10,7 @@ from typing import NoReturn
 from nodeplug.host.backoff import Backoff
 from nodeplug.host.clock import Clock
 from nodeplug.host.events import FileEvents
+from nodeplug.host.tasks import Broadcast
 from nodeplug.model.devices import Api, Device
 from nodeplug.model.errors import DriverError, NodeplugError, PrepareError, Reason
 from nodeplug.plugin.advertised import Features, advertised
@@ -78,7 +79,7 @@ class Inventory:
         self._screened: Snapshot | None = None
         self._found: Snapshot | None = None  # the same, with what lacks CDI unusable too
         self._snapshot: Snapshot | None = None  # the same, with what is withheld
-        self._replaced = asyncio.Event()
+        self._replaced = Broadcast()
         self._stale = asyncio.Event()
         self._first_scans = Backoff(_FIRST_RETRY_SECONDS, _RETRY_SECONDS, jitter=False)
         self._failures = 0
@@ -112,7 +113,7 @@ class Inventory:
         seen = None
         while True:
             while self._snapshot is seen:
-                await self._replaced.wait()
+                await self._replaced.next.wait()
             on_snapshot(seen := self.current)
 
     async def run(self) -> NoReturn:
@@ -246,8 +247,7 @@ class Inventory:
             if offer != before.get(name):
                 self._report(offer, before.get(name))
         self._snapshot = snapshot
-        self._replaced.set()
-        self._replaced = asyncio.Event()
+        self._replaced.notify()
 
     def _report(self, offer: Offer, before: Offer | None) -> None:
         extra = {"resource": offer.name}

@@ -122,7 +122,7 @@ async def test_an_older_stream_does_not_hide_the_loss_of_the_newest(rig, held):
     for event in held:
         await open_stream(rig, event)
     await plugin.wait_ready()
-    await rig.node.run.devices.plugins.connection(NAME).close()
+    await rig.run.devices.plugins.connection(NAME).close()
     await eventually(lambda: len(held) == 3)
     assert not plugin.status.ready
     await open_stream(rig, held[2])

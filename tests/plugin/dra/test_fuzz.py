@@ -14,7 +14,7 @@ import yaml
 from nodeplug import DriverError
 from nodeplug.cdi.registry import Registry
 from nodeplug.cdi.spec import CdiError, parse_spec
-from nodeplug.kubelet.apiserver import codec as protobuf
+from nodeplug.kubelet.apiserver import codec
 from nodeplug.kubelet.apiserver.codec import Canonicalizer
 from nodeplug.kubelet.apiserver.schema import schema
 from nodeplug.plugin.dra.claims import records, transitions
@@ -26,7 +26,7 @@ from tests.plugin.dra.support import NAME, STORED
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 600))
 RECORD = json.loads(STORED.read_text())
 CANONICAL = Canonicalizer(schema("v1"), {}).message(RECORD["claim"], "ResourceClaim")
-IN_PROTOBUF = protobuf.encode(CANONICAL, "ResourceClaim", schema("v1"))[4:]
+IN_PROTOBUF = codec.encode(CANONICAL, "ResourceClaim", schema("v1"))[4:]
 VALUES = [None, True, -1, 2**70, 1e308, "", "/", "\0", "\ud800", "x" * 5000, [], [[]], {}, {"": {}}]
 SPLICES = [b"", b"\xff", b"\0", b'"', b"[" * 400, b"&a ", b"*a", b"!!int ", b"!!timestamp ", b"? "]
 

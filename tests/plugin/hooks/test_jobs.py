@@ -234,7 +234,7 @@ async def test_a_second_instance_keeps_off_until_the_authors_code_has_returned(l
         await lab.pass_time_until(stopping.done, step=1)
     ending = asyncio.create_task(lab.unprepare(claim))
     jobs, subject = lab.served._plugin.context.hooks.jobs, ("claim", claim["metadata"]["uid"])
-    await eventually(lambda: any(job.step == "unprepare" for job in jobs.about(subject)))
+    await eventually(lambda: any(job.kind.value == "unprepare" for job in jobs.about(subject)))
     await lab.skip(41)
     assert "another instance of the driver is at work" in (await ending).error
     assert new.began == []

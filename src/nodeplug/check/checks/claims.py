@@ -13,7 +13,8 @@ from nodeplug.check import edits
 from nodeplug.check.context import Refused
 from nodeplug.check.definition import driver_check
 from nodeplug.check.errors import Fail, Skip, Warn, some
-from nodeplug.check.plugins import CheckedDriver, cdi_names, together, unknown_claim
+from nodeplug.check.plugins import CheckedDriver, cdi_names, unknown_claim
+from nodeplug.host.tasks import together
 from nodeplug.kubelet import Request
 from nodeplug.model.text import count
 from nodeplug.wire.messages import dra_pb2 as dra

@@ -16,7 +16,8 @@ from nodeplug.check import edits
 from nodeplug.check.context import CheckContext, Refused
 from nodeplug.check.definition import check, resource_check
 from nodeplug.check.errors import Fail, Skip, Warn, some
-from nodeplug.check.plugins import CheckedResource, together
+from nodeplug.check.plugins import CheckedResource
+from nodeplug.host.tasks import together
 from nodeplug.model.text import count
 from nodeplug.wire import methods
 from nodeplug.wire.errors import Code

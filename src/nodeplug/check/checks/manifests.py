@@ -12,7 +12,7 @@ from nodeplug.check.plugins import CheckedDriver, cdi_names
 from nodeplug.kube import releases
 from nodeplug.kube.conversion import GROUP
 from nodeplug.kubelet.scheduler.manifest import PodPlan
-from nodeplug.kubelet.scheduler.requests import Unallocatable as Unmet
+from nodeplug.kubelet.scheduler.requests import Unallocatable
 from nodeplug.model.errors import ConfigError
 from nodeplug.model.text import count
 
@@ -29,7 +29,7 @@ from nodeplug.model.text import count
     needs=("dra.pools-complete",),
 )
 async def given_manifest(driver: CheckedDriver) -> str:
-    context, node = driver.context, driver.context.kubelet.node
+    context, node = driver.context, driver.context.kubelet
     if not context.options.manifest:
         raise Skip(context.options.no_manifest)
     manifest = driver.manifest
@@ -37,7 +37,7 @@ async def given_manifest(driver: CheckedDriver) -> str:
     try:
         await node.controllers.create(manifest)
         prepared = [await _run_together(driver, plans) for plans in manifest.rounds()]
-    except (Unmet, ConfigError) as error:
+    except (Unallocatable, ConfigError) as error:
         # A file with one set of parameters may be meant only to carry them.
         raise (Fail if context.options.claim is None else Warn)(error.cause) from None
     if not any(prepared):
@@ -46,7 +46,7 @@ async def given_manifest(driver: CheckedDriver) -> str:
 
 
 async def _run_together(driver: CheckedDriver, plans: Sequence[PodPlan]) -> int:
-    node, pods = driver.context.kubelet.node, []
+    node, pods = driver.context.kubelet, []
     for plan in plans:
         pods.append(pod := await node.controllers.place(plan))
         driver.context.tidying.push_async_callback(node.remove_pod, pod)

@@ -22,7 +22,6 @@ from nodeplug.wire.messages import deviceplugin_pb2 as pb
 from nodeplug.wire.methods import ALLOCATE, GET_PREFERRED_ALLOCATION, PRE_START_CONTAINER
 
 _PRE_START_SECONDS = 30
-_KEEPS_RESERVATIONS_FROM = 38  # the minor version that mends kubernetes#137534
 
 
 class DeviceManager:
@@ -99,7 +98,7 @@ class DeviceManager:
     def _reserving(self, name: str, ids: list[str]) -> Iterator[None]:
         picked = {(name, id) for id in ids}
         self._allocated |= picked
-        if self._version.minor >= _KEEPS_RESERVATIONS_FROM:
+        if self._version.has(releases.KEEPS_RESERVATIONS):
             self._reserved = picked
         try:
             yield

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from nodeplug.host.files import fix_for
 from nodeplug.host.locks import marking
+from nodeplug.host.tasks import Broadcast, together
 from nodeplug.model.allocation import Allocation, Edits, merge
 from nodeplug.model.devices import Device, DeviceNode
 from nodeplug.model.errors import NodeplugError, PrepareError
@@ -23,7 +24,7 @@ from nodeplug.plugin.device.kubelet_bugs import DoubleAllocationGuard, RemovalDe
 from nodeplug.plugin.device.resets import Due, PendingResets
 from nodeplug.plugin.holds import allocation_id, write_note
 from nodeplug.plugin.hooks.driver import defines
-from nodeplug.plugin.hooks.jobs import Job, Overtaken
+from nodeplug.plugin.hooks.jobs import Job, Kind, Overtaken
 from nodeplug.plugin.hooks.timing import HookTimeout
 from nodeplug.plugin.observe.metrics import ALLOCATIONS
 from nodeplug.plugin.snapshot import Offer
@@ -60,7 +61,7 @@ class ResourceService:
         self._offer = offer
         self._readmits_until = -math.inf
         self._list = self._listing()
-        self._news = asyncio.Event()
+        self._news = Broadcast()
         self._ending = False
         self._calls = 0
         self._idle = asyncio.Event()
@@ -96,7 +97,7 @@ class ResourceService:
             self._context.clock.call_later(pause, self._relist)
             return
         self._list = self._listing()
-        self._wake_streams()
+        self._news.notify()
 
     def _listing(self) -> bytes:
         shown = filter(self._shows, self._offer.devices.values())
@@ -134,11 +135,7 @@ class ResourceService:
         """
         await self._context.clock.wait(self._idle, self._context.driver.timeouts.stop)
         self._ending = True
-        self._wake_streams()
-
-    def _wake_streams(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
+        self._news.notify()
 
     def _guarded(
         self, method: methods.Unary[Any, Any], handle: Callable[[Any], Awaitable[Any]]
@@ -172,7 +169,7 @@ class ResourceService:
         def resend() -> None:
             nonlocal sent
             sent = None
-            self._wake_streams()
+            self._news.notify()
 
         self._allocations.resends.add(resend)
         try:
@@ -182,7 +179,7 @@ class ResourceService:
                 elif self._ending:
                     return
                 else:
-                    await self._news.wait()
+                    await self._news.next.wait()
         finally:
             self._allocations.resends.discard(resend)
             ended.set()
@@ -347,7 +344,7 @@ class ResourceService:
     def _overtake_resets(self, ids: list[str]) -> None:
         """The tenant that they were for has gone, and the new one will ask for its own."""
         for job in self._jobs.about(self.name):
-            if isinstance(job.step, frozenset) and not job.step.isdisjoint(ids):
+            if job.kind is Kind.RESET and not job.ids.isdisjoint(ids):
                 job.abandon(Overtaken("the device has been allocated anew", "try again"))
 
     async def _prepare(self, ids: list[str]) -> Edits:
@@ -355,13 +352,12 @@ class ResourceService:
         hooks, timeouts = self._context.hooks, self._context.driver.timeouts
 
         async def prepare(job: Job[Edits]) -> Edits:
-            await self._take_turn(job, self._usable(ids))
-            allocation = Allocation(
-                allocation_id(self.name, ids), "device-plugin", self._usable(ids)
-            )
-            return merge(allocation.devices, await hooks.prepare(job, allocation))
+            async with hooks.reserve(job, self._usable(ids)) as run:
+                name = allocation_id(self.name, ids)
+                allocation = Allocation(name, "device-plugin", self._usable(ids))
+                return merge(allocation.devices, await run.prepare(allocation))
 
-        job = self._jobs.submit(prepare, timeouts.allocate, subject=self.name, urgent=True)
+        job = self._jobs.join(self.name, Kind.ALLOCATE, prepare, timeouts.allocate, urgent=True)
         return await job.result_or_nothing(timeouts.pre_start)
 
     async def _pre_start_container(
@@ -376,13 +372,12 @@ class ResourceService:
         await self._wait_for_rivals(ids, deadline, wipes=wipes)
         if not resets:
             return pb.PreStartContainerResponse()
-        step = frozenset(ids)
-        jobs = [job for job in self._jobs.about(self.name) if not job.abandoned]
-        job = next((job for job in jobs if job.step == step), None) or self._jobs.submit(
+        job = self._jobs.join(
+            self.name,
+            Kind.RESET,
             functools.partial(self._reset_all, ids),
             seconds,
-            subject=self.name,
-            step=step,
+            ids=ids,
             on_unheard=lambda error: self._log.error("cannot reset %s: %s", ", ".join(ids), error),
         )
         await job.result(deadline)
@@ -393,7 +388,7 @@ class ResourceService:
         then: Due | None = "prepare" if defines(self._context.driver, "prepare") else None
 
         async def reset(id_: str) -> None:
-            await hooks.reset(job, devices[id_], "device-plugin")
+            await run.reset(devices[id_], "device-plugin")
             await self._on_disk(resets.done, id_, marks[id_], "reset", then)
 
         await job.hold(*((self.name, id_) for id_ in ids))
@@ -401,21 +396,16 @@ class ResourceService:
         wiped = await self._on_disk(resets.marks, ids, then) if then else {}
         if not (needed := [id_ for id_ in ids if id_ in marks or (then and (marks or wiped))]):
             return
-        await self._take_turn(job, [*map(self._find, needed)])
-        devices = {id_: self._find(id_) for id_ in needed}
-        await job.side_by_side(reset, list(marks))
-        if then:  # the container keeps the edits that it was given at Allocate
+        async with hooks.reserve(job, [*map(self._find, needed)]) as run:
+            devices = {id_: self._find(id_) for id_ in needed}
+            await together(map(reset, marks))
+            if not then:
+                return
+            # The container keeps the edits that it was given at Allocate.
             name = allocation_id(self.name, ids)
-            await hooks.prepare(job, Allocation(name, "device-plugin", (*devices.values(),)))
-            job.step_aside()
-            for id_, mark in (wiped | marks).items():
-                await self._on_disk(resets.done, id_, mark, then)
-
-    async def _take_turn(self, job: Job[Any], devices: Sequence[Device]) -> None:
-        await job.hold(devices=devices)
-        job.line_up(devices)
-        await self._context.hooks.refuse_stuck(devices)
-        await job.reach_the_front()
+            await run.prepare(Allocation(name, "device-plugin", (*devices.values(),)))
+        for id_, mark in (wiped | marks).items():
+            await self._on_disk(resets.done, id_, mark, then)
 
     async def _on_disk(self, action: Callable[..., T], *arguments: Any) -> T:
         try:

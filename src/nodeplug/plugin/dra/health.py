@@ -1,10 +1,10 @@
 """The health stream. A kubelet forgets a device's health after 30 s, so it is sent again."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator
 from typing import NoReturn
 
+from nodeplug.host.tasks import Broadcast
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.dra.slices.pool import devices_by_name
@@ -22,7 +22,7 @@ class HealthStreams:
         self._context = context
         self._pool = pool
         self._store = store
-        self._changed = asyncio.Event()
+        self._changed = Broadcast()
         self._ended = False
 
     def routes(self) -> list[Route]:
@@ -31,21 +31,17 @@ class HealthStreams:
     async def run(self) -> NoReturn:
         """Wake the streams at each change, and end them when cancelled."""
         try:
-            await self._context.inventory.follow(lambda _: self._wake())
+            await self._context.inventory.follow(lambda _: self._changed.notify())
         finally:
             self._ended = True
-            self._wake()
-
-    def _wake(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+            self._changed.notify()
 
     async def _watch(
         self, request: health.NodeWatchResourcesRequest
     ) -> AsyncGenerator[health.NodeWatchResourcesResponse, None]:
         seen: set[str] = set()
         while not self._ended:
-            changed = self._changed
+            changed = self._changed.next
             devices = devices_by_name(self._context.inventory.current)
             states = [(name, device.healthy, device.reason) for name, device in devices.items()]
             vanished = (seen | self._store.held) - devices.keys()

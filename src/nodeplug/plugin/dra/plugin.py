@@ -1,6 +1,8 @@
 """One instance of a DRA driver: its parts, and the order in which they start and stop."""
 
 import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeAlias
 
 from nodeplug.host import layout
 from nodeplug.host.files import ensure_writable
@@ -16,7 +18,6 @@ from nodeplug.plugin.dra.claims.redirects import follow_redirects
 from nodeplug.plugin.dra.claims.service import Service
 from nodeplug.plugin.dra.claims.specs import SpecFiles
 from nodeplug.plugin.dra.claims.status_writer import StatusWriter
-from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.dra.cluster import Cluster
 from nodeplug.plugin.dra.health import HealthStreams
 from nodeplug.plugin.dra.slices import publisher
@@ -26,6 +27,8 @@ from nodeplug.plugin.observe.writable import require_writable
 from nodeplug.plugin.served_sockets import fresh_socket_path
 from nodeplug.plugin.snapshot import Offer, Snapshot
 from nodeplug.wire import methods
+
+Task: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
 
 
 class DraPlugin:
@@ -58,7 +61,8 @@ class DraPlugin:
             cluster = Cluster(client)
             store = context.allocations.claims
             specs = SpecFiles(context, context.require_cdi)
-            claims = self._claims(cluster, node, store, specs)
+            claims = Claims(context, node, store, specs)
+            further = self._extend(cluster, claims)
             janitor = Janitor(context, cluster, claims, store, specs)
             statuses = StatusWriter(context, cluster, claims, store)
             health = HealthStreams(context, node, store)
@@ -84,13 +88,12 @@ class DraPlugin:
                 tasks.create_task(health.run())
                 tasks.create_task(registrar.warn_if_unnoticed())
                 tasks.create_task(registrar.outlive_others(cluster, node))
-                self._start_further(tasks)
+                for task in further:
+                    tasks.create_task(task())
 
-    def _claims(self, cluster: Cluster, node: str, store: ClaimStore, specs: SpecFiles) -> Claims:
-        return Claims(self._context, node, store, specs)
-
-    def _start_further(self, tasks: asyncio.TaskGroup) -> None:
-        """For the tasks of a network driver."""
+    def _extend(self, cluster: Cluster, claims: Claims) -> list[Task]:
+        """A network driver adds its callbacks to the claims, and returns its tasks."""
+        return []
 
 
 def _is_dra(offer: Offer) -> bool:

@@ -1,9 +1,19 @@
 """The driver's hooks, as the rest of the plugin calls them, with their results checked."""
 
 import asyncio
+import contextlib
+import functools
 import inspect
 import logging
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +23,7 @@ from nodeplug.model.devices import Api, Device
 from nodeplug.model.errors import DriverError, NodeplugError, PrepareError, Reason, ServeError
 from nodeplug.plugin.advertised import HookState
 from nodeplug.plugin.hooks.driver import Driver, defines
-from nodeplug.plugin.hooks.jobs import Job, Jobs
+from nodeplug.plugin.hooks.jobs import Job, Jobs, Kind
 from nodeplug.plugin.hooks.kinship import Kinship
 from nodeplug.plugin.hooks.stuck import StuckDevices
 from nodeplug.plugin.hooks.threads import Finish, HookLoop
@@ -100,7 +110,7 @@ class Hooks:
                 afterwards()
 
         seconds, work = self._driver.timeouts.discover, Work("discover", scan)
-        job = self._scans.submit(lambda job: job.run(work), seconds, urgent=True)
+        job = self._scans.join(None, Kind.HOOK, lambda job: job.run(work), seconds, urgent=True)
         return await job.result_or_nothing(seconds)
 
     async def prefer(
@@ -112,22 +122,33 @@ class Hooks:
         seconds = self._driver.timeouts.allocate
         return await self._alone("prefer", (available, required, count), _ids, seconds) or []
 
-    async def prepare(self, job: Job[Any], allocation: Allocation) -> Edits:
-        """The hook's own edits, not yet merged with those of the devices."""
-        api, devices = allocation.api, allocation.devices
-        return await self._on(devices, api, job, "prepare", allocation, _edits) or NO_EDITS
+    @contextlib.asynccontextmanager
+    async def reserve(
+        self,
+        job: Job[Any],
+        devices: Sequence[Device],
+        *,
+        meanwhile: Callable[[], Awaitable[None]] | None = None,
+        more: bool = False,
+    ) -> AsyncIterator["Reservation"]:
+        """The lock on devices. The block begins when hooks can run on them, at the job's priority.
 
-    async def unprepare(self, job: Job[Any], allocation: Allocation) -> None:
-        await self._on(allocation.devices, "dra", job, "unprepare", allocation, _ignore)
-
-    async def reset(self, job: Job[Any], device: Device, api: Api) -> None:
-        await self._on([device], api, job, "reset", device, _ignore)
-
-    async def in_sandbox(
-        self, job: Job[Any], hook: str, allocation: Allocation, sandbox: object
-    ) -> None:
-        """A network driver's `attach` or `detach`."""
-        await self._on(allocation.devices, "dra", job, hook, allocation, _ignore, sandbox)
+        That may take minutes, so look at the devices again. `meanwhile` runs while the job queues,
+        for what must be on disk before a hook. The devices stay locked until the job ends, but
+        after the block the next job's hooks need not wait, unless `more` of this one's follow.
+        """
+        if devices:
+            await job.hold(devices=devices)
+            job._line_up(devices)
+            await self.refuse_stuck(devices)
+        if meanwhile:
+            await meanwhile()
+        if devices:
+            await job._reach_the_front()
+            await self.refuse_stuck(devices)
+        yield Reservation(functools.partial(self._on, job))
+        if not more:
+            job._step_aside()
 
     def state(self) -> HookState:
         """A pod that got a device whose hooks cannot run could only fail or hang."""
@@ -168,9 +189,9 @@ class Hooks:
 
     async def _on(
         self,
+        job: Job[Any],
         devices: Sequence[Device],
         api: Api,
-        job: Job[Any],
         hook: str,
         argument: object,
         digest: Callable[[Any], T],
@@ -197,8 +218,13 @@ class Hooks:
         if not defines(self._driver, hook):
             return None
         work = Work(hook, self._call(hook, arguments, digest), retried=True)
-        job = self.jobs.submit(
-            lambda job: _logging_a_crash(job, work), seconds, urgent=True, last=hook == "stop"
+        job = self.jobs.join(
+            None,
+            Kind.HOOK,
+            lambda job: _logging_a_crash(job, work),
+            seconds,
+            urgent=True,
+            last=hook == "stop",
         )
         return await job.result_or_nothing(seconds)
 
@@ -212,6 +238,28 @@ class Hooks:
             return digest(finish(returned))
 
         return call
+
+
+class Reservation:
+    """The hooks that work on devices. Those that are awaited together share the free slots."""
+
+    def __init__(self, run: Callable[..., Awaitable[Any]]) -> None:
+        self._run = run
+
+    async def prepare(self, allocation: Allocation) -> Edits:
+        """The hook's own edits, not yet merged with those of the devices."""
+        api, devices = allocation.api, allocation.devices
+        return await self._run(devices, api, "prepare", allocation, _edits) or NO_EDITS
+
+    async def unprepare(self, allocation: Allocation) -> None:
+        await self._run(allocation.devices, "dra", "unprepare", allocation, _ignore)
+
+    async def reset(self, device: Device, api: Api) -> None:
+        await self._run([device], api, "reset", device, _ignore)
+
+    async def in_sandbox(self, hook: str, allocation: Allocation, sandbox: object) -> None:
+        """A network driver's `attach` or `detach`."""
+        await self._run(allocation.devices, "dra", hook, allocation, _ignore, sandbox)
 
 
 async def _logging_a_crash(job: Job[Any], work: Work[T]) -> T:

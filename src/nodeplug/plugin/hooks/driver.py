@@ -92,6 +92,7 @@ class Driver:
     """The running instance, from `start` on: its node, its directories and `allocations()`."""
 
     _on_rescan: Callable[[], None] | None = None
+    _attaches_to_sandboxes = False
 
     if TYPE_CHECKING:  # read-only, so that a subclass may use an attribute or a property
 
@@ -192,8 +193,8 @@ def defines(driver: Driver, hook: str) -> bool:
 
 
 def is_network_driver(driver: Driver) -> bool:
-    """By its class's module, which a plain driver never imports."""
-    return any(kind.__module__ == "nodeplug.plugin.network.driver" for kind in type(driver).__mro__)
+    """Without importing NetworkDriver, which a plain driver never loads."""
+    return driver._attaches_to_sandboxes
 
 
 def check_driver(driver: object) -> None:

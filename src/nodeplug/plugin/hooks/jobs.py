@@ -5,9 +5,10 @@ So a caller that leaves releases nothing and loses nothing, and its retry finds 
 
 import asyncio
 import contextlib
+import enum
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import Any, Generic, NoReturn, TypeVar
 
 from nodeplug.host.backoff import Backoff
@@ -30,6 +31,27 @@ _FIRST_RETRY = 0.05
 _LAST_RETRY = 2.0
 
 
+class Kind(enum.Enum):
+    """What a job is for. The value is its verb in the log."""
+
+    HOOK = "run"  # one hook on no device, such as `discover`
+    ALLOCATE = "allocate"
+    RESET = "reset"
+    ADOPT = "adopt"
+    PREPARE = "prepare"
+    RESTORE = "restore"
+    UPDATE = "update"
+    UNPREPARE = "unprepare"
+    CLEAN_UP = "clean up"
+    ATTACH = "attach"
+    DETACH = "detach"
+
+
+# The kubelet repeats no Allocate, an attach ends with its caller, and the others act on what was
+# true when they were asked for.
+_NEVER_JOINED = {Kind.HOOK, Kind.ALLOCATE, Kind.ATTACH, Kind.UPDATE, Kind.CLEAN_UP}
+
+
 class Overtaken(PrepareError):
     """A later step has made the rest of a job pointless."""
 
@@ -37,8 +59,11 @@ class Overtaken(PrepareError):
 class Job(Generic[T]):
     """Its own work calls the first group of methods, and those who wait for it the second."""
 
-    def __init__(self, jobs: "Jobs", step: Hashable, allowance: float, *, urgent: bool) -> None:
-        self.step = step
+    def __init__(
+        self, jobs: "Jobs", kind: Kind, ids: frozenset[Hashable], allowance: float, *, urgent: bool
+    ) -> None:
+        self.kind = kind
+        self.ids = ids
         self.ticket = jobs.scheduler.arrive(urgent=urgent)
         self.abandoned: NodeplugError | None = None
         self.at_end: list[Callable[[], None]] = []  # for locks; see `Jobs.close`
@@ -60,12 +85,12 @@ class Job(Generic[T]):
         self._jobs.scheduler.hold(self.ticket, [*keys, *map(self._jobs.kinship.identity, devices)])
         await self._granted(self.ticket)
 
-    def line_up(self, devices: Iterable[Device]) -> None:
+    def _line_up(self, devices: Iterable[Device]) -> None:
         """Take a place in the queue for hooks, which is kept while the job does other things."""
         self._raise_if_abandoned()
         self._jobs.scheduler.expect(self.ticket, self._jobs.kinship.hardware(devices))
 
-    async def reach_the_front(self) -> None:
+    async def _reach_the_front(self) -> None:
         """Wait until its hooks could run. That may take minutes, so look at the devices again."""
         if not self.ticket.begun:
             turn = Turn(self.ticket, self.ticket.hardware, self._allowance)
@@ -99,16 +124,7 @@ class Job(Generic[T]):
             since, self._passing_fault = self._clock.now(), None
             spent += since - turn.began
 
-    async def side_by_side(self, step: Callable[[R], Awaitable[None]], items: Sequence[R]) -> None:
-        """As far as there are slots, and otherwise in order. A failure waits for the others."""
-        if len(items) == 1:
-            await step(items[0])
-            return
-        for outcome in await asyncio.gather(*map(step, items), return_exceptions=True):
-            if outcome is not None:
-                raise outcome
-
-    def step_aside(self) -> None:
+    def _step_aside(self) -> None:
         """Its last hook has returned, so the next job need not wait for its bookkeeping."""
         self._jobs.scheduler.rest(self.ticket)
         self._jobs.advance()
@@ -239,34 +255,39 @@ class Jobs:
         self._slow: list[Turn] = []
         self._jobs: dict[Ticket, Job[Any]] = {}
         self._tasks: dict[Job[Any], asyncio.Task[Any]] = {}
-        self._by_subject: dict[Hashable, list[Job[Any]]] = {}
+        self._by_key: dict[Hashable, list[Job[Any]]] = {}
         self._failures: asyncio.Queue[ServeError] = asyncio.Queue()
         self._has_hung = False
         self._closed: NodeplugError | None = None
         self._owed: list[Callable[[], None]] = []
 
-    def submit(
+    def join(
         self,
+        key: Hashable,
+        kind: Kind,
         work: Callable[[Job[T]], Awaitable[T]],
         allowance: float,
         *,
-        subject: Hashable = None,
-        step: Hashable = None,
+        ids: Iterable[Hashable] = (),
         urgent: bool = False,
         last: bool = False,
         on_unheard: Callable[[Exception], None] = lambda error: None,
     ) -> Job[T]:
-        """Begin a job, or join the subject's latest if that is for the same `step`.
+        """Single flight: the job that is under way for this key, kind and `ids`, or else a new one.
 
-        `on_unheard` gets a failure for which nobody is waiting any more. Only the `last` job
-        may follow `drain`.
+        The key is a claim or a resource, and `ids` are the devices or the sandbox. `on_unheard`
+        gets a failure for which nobody is waiting any more. Only the `last` job may follow `drain`.
         """
         if self._closed and not last:
             raise self._closed
-        earlier = self._by_subject.setdefault(subject, [])
-        if step and earlier and earlier[-1].step == step and not earlier[-1].abandoned:
-            return earlier[-1]
-        job: Job[T] = Job(self, step, allowance, urgent=urgent)
+        earlier, ids = self._by_key.setdefault(key, []), frozenset(ids)
+        # A claim's later job may undo an earlier one. A resource's resets are independent.
+        for each in (
+            () if kind in _NEVER_JOINED else earlier if kind is Kind.RESET else earlier[-1:]
+        ):
+            if (each.kind, each.ids) == (kind, ids) and not each.abandoned:
+                return each
+        job: Job[T] = Job(self, kind, ids, allowance, urgent=urgent)
 
         async def perform() -> None:
             try:
@@ -276,15 +297,15 @@ class Jobs:
                 if not (job.waiters or self._closed or isinstance(error, Overtaken)):
                     on_unheard(error)
             finally:
-                self._end(job, subject)
+                self._end(job, key)
 
         earlier.append(job)
         self._jobs[job.ticket] = job
         self._tasks[job] = asyncio.create_task(perform())
         return job
 
-    def about(self, subject: Hashable) -> list[Job[Any]]:
-        return list(self._by_subject.get(subject, ()))
+    def about(self, key: Hashable) -> list[Job[Any]]:
+        return list(self._by_key.get(key, ()))
 
     def advance(self) -> None:
         now = self.clock.now()
@@ -322,13 +343,13 @@ class Jobs:
         if self._owed:
             threading.Thread(target=self._settle, name="nodeplug-locks", daemon=True).start()
 
-    def _end(self, job: Job[Any], subject: Hashable) -> None:
+    def _end(self, job: Job[Any], key: Hashable) -> None:
         job.answer(error=self._closed)
         self.scheduler.leave(job.ticket)
         del self._jobs[job.ticket], self._tasks[job]
-        self._by_subject[subject].remove(job)
-        if not self._by_subject[subject]:
-            del self._by_subject[subject]
+        self._by_key[key].remove(job)
+        if not self._by_key[key]:
+            del self._by_key[key]
         task = asyncio.current_task()
         if task and task.cancelling() and self.stopwatch.unfinished:
             self._owed += job.at_end

@@ -30,6 +30,8 @@ class NetworkDriver(Driver):
     prepared, so `discover` need not see it.
     """
 
+    _attaches_to_sandboxes = True
+
     def attach(self, allocation: Allocation, sandbox: Sandbox) -> Awaitable[None] | None:
         """Give the sandbox its interfaces. It has 1.5 s, so do slow work in `prepare`.
 

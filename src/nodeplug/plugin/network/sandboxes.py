@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import NoReturn, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
 
 from nodeplug.host.backoff import Backoff
+from nodeplug.host.tasks import together
 from nodeplug.model.errors import NodeplugError, PrepareError, with_fix
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.cluster import Cluster
@@ -14,15 +15,14 @@ from nodeplug.plugin.hooks.jobs import Overtaken
 from nodeplug.plugin.hooks.timing import HookTimeout
 from nodeplug.plugin.network.attachments import AttachmentStore
 from nodeplug.plugin.network.driver import Sandbox
-from nodeplug.plugin.network.jobs import NetworkClaims
 from nodeplug.plugin.network.lookup import ClaimLookup, Uses
+from nodeplug.plugin.network.steps import Attacher
 from nodeplug.plugin.observe.metrics import LATE_ATTACHMENTS
 from nodeplug.wire import nri
 from nodeplug.wire.messages import nri_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 _SHARE_OF_TIME_FOR_THE_API = 1 / 3
 _API_SECONDS_WHEN_LATE = 5
@@ -36,14 +36,14 @@ class Sandboxes:
         self,
         context: Context,
         cluster: Cluster,
-        claims: NetworkClaims,
+        attacher: Attacher,
         lookup: ClaimLookup,
         attachments: AttachmentStore,
     ) -> None:
         self._context = context
         self._clock = context.clock
         self._cluster = cluster
-        self._claims = claims
+        self._attacher = attacher
         self._lookup = lookup
         self._attachments = attachments
         self._running: dict[str, pb.PodSandbox] = {}  # by ID: those that may lack an `attach`
@@ -58,7 +58,7 @@ class Sandboxes:
         if uids := uses.claims[pod.uid]:
             try:
                 sandbox = _sandbox(pod)
-                await _all(self._claims.attach(uid, sandbox, deadline) for uid in uids)
+                await together(self._attacher.attach(uid, sandbox, deadline) for uid in uids)
             except NodeplugError as error:
                 failure = _too_late(error) if isinstance(error, HookTimeout) else error
                 log.warning("the sandbox of pod %s fails: %s", _title(pod), failure)
@@ -72,7 +72,7 @@ class Sandboxes:
         """The namespace goes once this returns. The runtime cannot be made to wait."""
         self._hear(pod)
         self._running.pop(pod.id, None)
-        self._claims.call_off(pod.id)
+        self._attacher.call_off(pod.id)
         try:
             async with self._clock.timeout(deadline - self._clock.now()):
                 await self._detach(pod.id, deadline, urgent=True)
@@ -134,13 +134,13 @@ class Sandboxes:
         async def attach(uid: str) -> None:
             if pod.id not in self._running:
                 return
-            if await self._claims.attach(uid, _sandbox(pod), self._context.dra_deadline()):
+            if await self._attacher.attach(uid, _sandbox(pod), self._context.dra_deadline()):
                 self._context.metrics.add(LATE_ATTACHMENTS)
                 cause = f"pod {_title(pod)} started without its network devices, and has them now"
                 log.warning(with_fix(cause, _REQUIRE_THE_PLUGIN))
 
         try:
-            await _all(map(attach, uses.claims[pod.uid]))
+            await together(map(attach, uses.claims[pod.uid]))
         except Overtaken:
             return
         except NodeplugError as error:
@@ -159,8 +159,8 @@ class Sandboxes:
             self._ended.discard(sandbox_id)
 
     async def _detach(self, sandbox_id: str, deadline: float, *, urgent: bool) -> None:
-        await _all(
-            self._claims.detach(attachment.claim, sandbox_id, deadline, urgent=urgent)
+        await together(
+            self._attacher.detach(attachment.claim, sandbox_id, deadline, urgent=urgent)
             for attachment in await asyncio.to_thread(self._attachments.read_all)
             if attachment.sandbox.id == sandbox_id
         )
@@ -168,13 +168,6 @@ class Sandboxes:
     async def _uses(self, pods: Iterable[pb.PodSandbox], seconds: float) -> Uses:
         namespaces = {pod.uid: pod.namespace for pod in pods}
         return await self._lookup.uses(namespaces, self._cluster, self._clock, seconds)
-
-
-async def _all(work: Iterable[Awaitable[T]]) -> None:
-    """A failure waits for the others."""
-    for outcome in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
 
 
 def _sandbox(pod: pb.PodSandbox) -> Sandbox:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -20,14 +20,11 @@ from nodeplug.plugin.dra.claims.specs import SpecFiles
 from nodeplug.plugin.dra.claims.steps import Steps
 from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.dra.claims.transitions import Step
-from nodeplug.plugin.hooks.jobs import Job, Overtaken
+from nodeplug.plugin.hooks.jobs import Job, Kind, Overtaken
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-_UNPREPARE = "unprepare"
-_RESTORE = "restore"
 
 
 class Claims:
@@ -39,7 +36,10 @@ class Claims:
         self._pool = pool
         self._store = store
         self._specs = specs
-        self._steps = Steps(context, pool, store, specs)
+        self.steps = Steps(context, pool, store, specs)
+        # A network driver's, with the claim and the deadline. They may raise PrepareError.
+        self.before_prepare: Callable[[Object, float], Awaitable[None]] | None = None
+        self.after_prepare: Callable[[float], Awaitable[None]] | None = None
 
     def is_busy(self, uid: str) -> bool:
         return bool(self._jobs.about(("claim", uid)))
@@ -57,33 +57,38 @@ class Claims:
 
         async def adopt(job: Job[None], record: Record | None) -> None:
             if not record:
-                record = recovery.rebuilt(trace, claim, driver, self._pool, self._steps.devices())
+                record = recovery.rebuilt(trace, claim, driver, self._pool, self.steps.devices())
                 specs = await asyncio.to_thread(recovery.inherited_specs, trace, driver, directory)
                 record = await asyncio.to_thread(self._specs.with_own_spec, record)
                 boot_id = self._context.boot_id if record.spec else ""
-                await self._steps.hold(job, record)
+                await self.steps.hold(job, record)
                 await self._store.write(replace(record, inherited=specs, boot_id=boot_id))
                 log.warning("claim %s had no sound record, and has one now", record.title)
 
-        await self._submit(trace.uid, "adopt", "adopt", adopt).result(deadline)
+        await self.join(trace.uid, Kind.ADOPT, adopt).result(deadline)
         await self._context.allocations.refresh()
 
     async def prepare(self, claim: Object, uid: str, deadline: float) -> Record:
+        if self.before_prepare:
+            await self.before_prepare(claim, deadline)
         results = transitions.our_results(claim, uid, self._context.driver.name)
 
         async def prepare(job: Job[Record], record: Record | None) -> Record:
             step = transitions.next_step(record, results, self._context.boot_id)
             if not record or step is not Step.RESTORE:
                 stale = record if step is Step.REPLACE else None
-                await self._steps.hold(job, stale, results)
+                await self.steps.hold(job, stale, results)
                 if stale:
-                    await self._steps.unprepare(job, stale)
-                record = await self._steps.prepare(job, claim, None if stale else record)
+                    await self.steps.unprepare(job, stale)
+                record = await self.steps.prepare(job, claim, None if stale else record)
             self._specs.write(record)
             return record
 
-        step = transitions.identities(results)
-        return await self._submit(uid, "prepare", step, prepare).result(deadline)
+        ids = [transitions.identities(results)]
+        record = await self.join(uid, Kind.PREPARE, prepare, ids=ids).result(deadline)
+        if self.after_prepare:
+            await self.after_prepare(deadline)
+        return record
 
     async def restore(self, uid: str, deadline: float) -> Record | None:
         """Make sure of the CDI spec, if the claim has been prepared since the last boot."""
@@ -97,7 +102,7 @@ class Claims:
                 log.info("restored the CDI spec of claim %s", record.title)
             return record
 
-        return await self._submit(uid, "restore", _RESTORE, restore).result(deadline)
+        return await self.join(uid, Kind.RESTORE, restore).result(deadline)
 
     async def record_statuses(self, uid: str) -> None:
         """Move what `update_status` was given into the record and the metadata files."""
@@ -112,13 +117,13 @@ class Claims:
 
         while self.when_idle(uid, (ended := asyncio.Event()).set):
             await ended.wait()
-        await self._submit(uid, "update", None, amend).result(self._context.dra_deadline())
+        await self.join(uid, Kind.UPDATE, amend).result(self._context.dra_deadline())
 
     async def unprepare(self, uid: str, deadline: float) -> None:
         for job in self._jobs.about(("claim", uid)):
-            if isinstance(job.step, tuple):
+            if job.kind is Kind.PREPARE:
                 job.abandon(Overtaken("the claim is being unprepared", "try again"))
-        await self._submit(uid, "unprepare", _UNPREPARE, self._unprepare_of(uid)).result(deadline)
+        await self.join(uid, Kind.UNPREPARE, self._unprepare_of(uid)).result(deadline)
 
     async def unprepare_if(
         self, uid: str, verdict: Callable[[Record], Awaitable[bool]], deadline: float
@@ -129,13 +134,13 @@ class Claims:
             if record and await verdict(record):
                 await self._unprepare_of(uid)(job, record)
 
-        await self._submit(uid, "clean up", None, judge).result(deadline)
+        await self.join(uid, Kind.CLEAN_UP, judge).result(deadline)
 
     def _unprepare_of(self, uid: str) -> Callable[[Job[None], Record | None], Awaitable[None]]:
         async def unprepare(job: Job[None], record: Record | None) -> None:
             if record:
-                await self._steps.hold(job, record)
-                await self._steps.unprepare(job, record)
+                await self.steps.hold(job, record)
+                await self.steps.unprepare(job, record)
             else:
                 self._specs.discard(uid)
                 if uid in self._store:  # it is damaged, and nothing else knew of the claim
@@ -143,16 +148,17 @@ class Claims:
 
         return unprepare
 
-    def _submit(
+    def join(
         self,
         uid: str,
-        verb: str,
-        step: Hashable,
+        kind: Kind,
         work: Callable[[Job[T], Record | None], Awaitable[T]],
         *,
+        ids: Iterable[Hashable] = (),
         allowance: float | None = None,
         urgent: bool = False,
     ) -> Job[T]:
+        """`work` gets the record, under a lock on the claim that other instances heed too."""
         check_uid(uid)
 
         async def with_record(job: Job[T]) -> T:
@@ -166,13 +172,14 @@ class Claims:
                 fix = fix_for(error, f"see that {directories} are writable and have free space")
                 raise PrepareError(f"cannot use {what}: {error.strerror}", fix) from None
 
-        return self._jobs.submit(
+        return self._jobs.join(
+            ("claim", uid),
+            kind,
             with_record,
             self._context.driver.timeouts.dra if allowance is None else allowance,
-            subject=("claim", uid),
-            step=step,
+            ids=ids,
             urgent=urgent,
-            on_unheard=lambda error: log_failure(verb, uid, error),
+            on_unheard=lambda error: log_failure(kind.value, uid, error),
         )
 
 

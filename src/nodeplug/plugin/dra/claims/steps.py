@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
 from nodeplug.cdi.spec import parse_name
+from nodeplug.host.tasks import together
 from nodeplug.kube.objects import Object
 from nodeplug.kube.status_entries import checked_statuses
-from nodeplug.model.allocation import NO_EDITS, Edits
+from nodeplug.model.allocation import NO_EDITS, Allocation, Edits
 from nodeplug.model.devices import Device
 from nodeplug.model.errors import DriverError, PrepareError
 from nodeplug.model.names import dra_name, full_name
@@ -24,6 +25,7 @@ from nodeplug.plugin.dra.claims.records import NO_CONFIG, Record, StoredRequest,
 from nodeplug.plugin.dra.claims.specs import SpecFiles, refuse_collisions_of
 from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.dra.slices.pool import devices_by_name
+from nodeplug.plugin.hooks.calls import Reservation
 from nodeplug.plugin.hooks.driver import defines
 from nodeplug.plugin.hooks.jobs import Job
 from nodeplug.plugin.hooks.stuck import StuckDevice
@@ -47,6 +49,7 @@ class Steps:
         self._store = store
         self._specs = specs
         self._schema = ConfigSchema(self._driver.Config)
+        self.before_unprepare: Callable[[Job[Any], Record], Awaitable[None]] | None = None
         self._named: tuple[Snapshot, Mapping[str, Device]] | None = None
 
     async def hold(
@@ -67,26 +70,27 @@ class Steps:
         seen, record = self.devices(), self._begin(claim, previous)
         configs = await self._configs(job, record)
         await self._context.allocations.catch_up()
-        is_on_disk = False
-        # On disk before any hook, so that `unprepare` is owed even after a crash.
-        if record.held and any(defines(self._driver, hook) for hook in ("reset", "prepare")):
-            devices = record.devices
-            job.line_up(devices)
-            await self._hooks.refuse_stuck(devices)
+        is_on_disk = has_begun = False
+
+        async def write_ahead() -> None:
+            """Before any hook, so that `unprepare` is owed even after a crash."""
+            nonlocal record, is_on_disk
             await self._store.write(record := self._admit(record, previous))
             is_on_disk = True
-            try:
-                await job.reach_the_front()
-                await self._hooks.refuse_stuck(devices)
-                if self.devices() is not seen:  # the wait may have outlasted a replug
-                    record = self._admit(self._begin(claim, previous), previous)
-                    await self._store.write(record)
-            except PrepareError:
-                if not previous:  # no hook has run, so no unprepare is owed
-                    await self._store.remove(record.uid)
-                raise
-        record = await self._run_hooks(job, record, configs)
-        job.step_aside()
+
+        hooked = record.held and any(defines(self._driver, hook) for hook in ("reset", "prepare"))
+        devices, meanwhile = (record.devices, write_ahead) if hooked else ((), None)
+        try:
+            async with self._hooks.reserve(job, devices, meanwhile=meanwhile) as run:
+                if hooked and self.devices() is not seen:  # the wait may have outlasted a replug
+                    record = self._begin(claim, previous)
+                    await write_ahead()
+                has_begun = True
+                record = await self._run_hooks(run, record, configs)
+        except PrepareError:
+            if is_on_disk and not (has_begun or previous):  # no unprepare is owed
+                await self._store.remove(record.uid)
+            raise
         refuse_collisions_of(record)
         record = record if is_on_disk else self._admit(record, previous)
         record = self._specs.with_joined_variables(record)
@@ -101,25 +105,31 @@ class Steps:
         return record
 
     async def unprepare(self, job: Job[Any], record: Record) -> None:
+        if self.before_unprepare:
+            await self.before_unprepare(job, record)
         requests = [r for r in reversed(record.requests) if not r.admin_access]
         undoing = requests and defines(self._driver, "unprepare") and await self._is_owed(record)
-        if undoing:
-            job.line_up(record.devices)
-            if (undone := transitions.undo(record)) != record:
+        allocations: list[Allocation] = []
+
+        async def withdraw() -> None:
+            if undoing and (undone := transitions.undo(record)) != record:
                 with contextlib.suppress(OSError):  # a full disk must not keep pods from ending
                     await self._store.write(undone)
-        self._specs.discard(record.uid, record.inherited)
-        if undoing:
-            configs = await self._configs(job, record, exact=False)
-            await job.reach_the_front()
-            await self._hooks.refuse_stuck(record.devices)
-            await job.side_by_side(
-                lambda r: self._hooks.unprepare(job, allocation_of(record, r, configs[r.name])),
-                requests,
-            )
-        job.step_aside()
+            self._specs.discard(record.uid, record.inherited)
+            if undoing:
+                allocations.extend(reversed(await self.allocations(job, record, exact=False)))
+
+        devices = record.devices if undoing else ()
+        async with self._hooks.reserve(job, devices, meanwhile=withdraw) as run:
+            await together(map(run.unprepare, allocations))
         await self._store.remove(record.uid)
         log.info("unprepared claim %s: %s", record.title, _summary(record))
+
+    async def allocations(self, job: Job[Any], record: Record, *, exact: bool) -> list[Allocation]:
+        """What the hooks are given for a claim that has been prepared."""
+        configs = await self._configs(job, record, exact=exact)
+        requests = (request for request in record.requests if not request.admin_access)
+        return [allocation_of(record, each, configs[each.name]) for each in requests]
 
     async def _is_owed(self, record: Record) -> bool:
         """A pod whose `reset` hung was never prepared, and need not wait for its device."""
@@ -131,7 +141,7 @@ class Steps:
             raise
         return True
 
-    async def _run_hooks(self, job: Job[Any], record: Record, configs: _Configs) -> Record:
+    async def _run_hooks(self, run: Reservation, record: Record, configs: _Configs) -> Record:
         """Each success is recorded at once. The last is left to the caller's own write."""
         writing = asyncio.Lock()
 
@@ -141,7 +151,7 @@ class Steps:
 
         async def reset(name: str) -> None:
             nonlocal record
-            await self._hooks.reset(job, record.held_devices[name].restore(), "dra")
+            await run.reset(record.held_devices[name].restore(), "dra")
             record = transitions.cleaned(record, name)
             await save()
 
@@ -151,7 +161,7 @@ class Steps:
             edits = NO_EDITS
             if hooked:
                 allocation = allocation_of(record, request, configs[request.name])
-                edits = await self._hooks.prepare(job, allocation)
+                edits = await run.prepare(allocation)
             request = await self._specs.fill_in(record, _with_status(request, edits), edits)
             if edits.status and (updates := self._context.status_updates).of(record.uid):
                 updates.add(allocation, edits.status)  # which is newer than they are
@@ -162,8 +172,8 @@ class Steps:
                 await save()
 
         if defines(self._driver, "reset"):
-            await job.side_by_side(reset, [n for n in record.held_devices if n not in record.clean])
-        await job.side_by_side(prepare, transitions.unserved(record))
+            await together(reset(n) for n in record.held_devices if n not in record.clean)
+        await together(map(prepare, transitions.unserved(record)))
         return record
 
     def _begin(self, claim: Object, previous: Record | None) -> Record:

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from nodeplug.host.backoff import Backoff, Budget
 from nodeplug.host.locks import FileLock
+from nodeplug.host.tasks import together
 from nodeplug.kube.client import Collection
 from nodeplug.kube.errors import ApiError
 from nodeplug.kube.objects import Object, at, list_at, metadata
@@ -251,9 +252,7 @@ class Publisher:
         writes = [(v, body) for v in ("update", "create", "delete") for body in getattr(plan, v)]
         for start in range(0, len(writes), _WRITES_AT_ONCE):
             batch = (self._write_one(slices, *w) for w in writes[start : start + _WRITES_AT_ONCE])
-            for outcome in await asyncio.gather(*batch, return_exceptions=True):
-                if outcome:
-                    raise outcome
+            await together(batch)
         if writes:
             counts = (len(plan.create), len(plan.update), len(plan.delete))
             log.info("ResourceSlices: %d created, %d updated, %d deleted", *counts)
