@@ -19,8 +19,8 @@ from nodeplug.plugin.allocations import Allocations
 from nodeplug.plugin.container_runtime import ContainerRuntime
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.hooks.calls import Hooks
-from nodeplug.plugin.hooks.driver import Driver, check_driver, is_network_driver
-from nodeplug.plugin.hooks.handle import PluginHandle, give_handle
+from nodeplug.plugin.hooks.driver import Driver, check_driver, give_handle, is_network_driver
+from nodeplug.plugin.hooks.handle import Handle
 from nodeplug.plugin.inventory import Inventory
 from nodeplug.plugin.leftovers import remove_leftovers
 from nodeplug.plugin.observe.http import serve_probes
@@ -112,9 +112,7 @@ class Plugin:
         runtime = ContainerRuntime(driver, settings, clock)
         updates = StatusUpdates()
         allocations = Allocations(driver, settings, runtime, clock)
-        give_handle(
-            driver, handle := PluginHandle(driver.name, settings, allocations, updates, metrics)
-        )
+        give_handle(driver, handle := Handle(driver.name, settings, allocations, updates, metrics))
         self.context = Context(
             driver=driver,
             handle=handle,
@@ -230,7 +228,7 @@ async def scan_once(driver: Driver, settings: Settings) -> Snapshot:
     clock, metrics = Clock(), Metrics("")
     runtime = ContainerRuntime(driver, settings, clock)
     allocations = Allocations(driver, settings, runtime, clock, serving=False)
-    give_handle(driver, PluginHandle(driver.name, settings, allocations, StatusUpdates(), metrics))
+    give_handle(driver, Handle(driver.name, settings, allocations, StatusUpdates(), metrics))
     hooks = Hooks(driver, clock, metrics, {}, "")
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(hooks.close)

@@ -1,20 +1,20 @@
-"""The class that authors subclass."""
+"""The class that authors subclass, and what it may know of the instance that runs it."""
 
 import math
 import os
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, overload
 
 from nodeplug.model.allocation import Allocation, Edits
 from nodeplug.model.devices import CounterSet, Device, Resource
 from nodeplug.model.errors import DriverError
 from nodeplug.model.names import is_dns_subdomain
-from nodeplug.plugin.hooks.handle import HandleAttribute
 
 Discovered: TypeAlias = Device | CounterSet | Resource
 
+_HANDLE = "_nodeplug_handle"
 _HOOKS = ("discover", "start", "stop", "prepare", "unprepare", "reset", "prefer")
 
 
@@ -52,6 +52,81 @@ class Timeouts:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             _check_seconds(f"Timeouts.{name}", value)
+
+
+class PluginHandle(Protocol):
+    """The running instance of a driver. Safe from any thread, from `start` on.
+
+    node_name, kubeconfig: as given to `serve`, or None.
+    ready_without_devices: set it if a node may rightly have no device and no resource.
+    """
+
+    node_name: str | None
+    kubeconfig: Path | None
+    ready_without_devices: bool
+
+    @property
+    def dry_run(self) -> bool:
+        """Destroy nothing. True under `scan` and `try`, which may run beside the real instance.
+
+        Also while a claim's record is yet to be rebuilt, since `allocations()` then has only the
+        DRA names of its devices.
+        """
+
+    @property
+    def state_directory(self) -> Path:
+        """The driver's own directory on the node. It outlasts restarts and reboots.
+
+        It is made on first use. Under `scan` it is a temporary copy.
+        """
+
+    @property
+    def cdi_directory(self) -> Path:
+        """Where the container runtime looks for CDI specs. Under `scan` it is a temporary copy."""
+
+    def allocations(self) -> list[Allocation]:
+        """What pods hold now, under both APIs. It errs towards "still held".
+
+        It reads the disk, and raises TemporaryError if it cannot. Under the device plugin API a
+        device has only its `id` and `resource`, and the paths and CDI names of its whole container.
+        """
+
+    def update_status(
+        self, allocation: Allocation, statuses: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        """Merge `data`, `conditions` or `networkData`, by device ID, into the claim's status.
+
+        It returns at once; the write follows, and outlasts an outage of the API server. An empty
+        `data` or `networkData` removes that part. DRA only. Raises DriverError for a bad status.
+        """
+
+    def add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
+        """Show a number on /metrics. `read` runs on the serving loop, so it must not wait."""
+
+
+class HandleAttribute:
+    """It has no `__set__`, so a driver that uses the name for itself keeps it."""
+
+    @overload
+    def __get__(self, driver: None, kind: Any = None) -> Self: ...
+
+    @overload
+    def __get__(self, driver: object, kind: Any = None) -> PluginHandle: ...
+
+    def __get__(self, driver: object, kind: Any = None) -> "Self | PluginHandle":
+        if driver is None:
+            return self
+        handle: PluginHandle | None = vars(driver).get(_HANDLE)
+        if handle is None:
+            raise AttributeError(
+                f"{type(driver).__name__}.plugin exists only once the driver is served: "
+                "use it from `start` on, and not in `__init__`"
+            )
+        return handle
+
+
+def give_handle(driver: object, handle: PluginHandle) -> None:
+    vars(driver)[_HANDLE] = handle
 
 
 class Driver:
