@@ -5,8 +5,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from nodeplug.host.pci import pci_attributes
-    from nodeplug.model.allocation import Allocation, Edits, Hook
-    from nodeplug.model.devices import CounterSet, Device, DeviceNode, Mount, Resource, Version
+    from nodeplug.model.devices import (
+        Allocation,
+        CounterSet,
+        Device,
+        DeviceNode,
+        Edits,
+        Hook,
+        Mount,
+        Resource,
+        Version,
+    )
     from nodeplug.model.errors import (
         ConfigError,
         DriverError,

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodeplug import Device, DeviceNode, DriverError, Edits, Mount, Resource, Timeouts, Version
-from nodeplug.model.allocation import merge
+from nodeplug.model.devices import merge
 from nodeplug.model.names import dra_name, is_dns_label, resource_name_problem
 from nodeplug.model.text import encodable, printable
 

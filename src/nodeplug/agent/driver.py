@@ -30,8 +30,7 @@ from nodeplug.agent.discovery.units import Host, Unit, key_of
 from nodeplug.agent.discovery.watching import watched
 from nodeplug.agent.usual import path_entry, usual_entries
 from nodeplug.host.files import under
-from nodeplug.model.allocation import merge
-from nodeplug.model.devices import Api
+from nodeplug.model.devices import Api, merge
 
 _TRIES_AT_ADMISSION = 9  # about 7 s, in which the node admits no other pod
 

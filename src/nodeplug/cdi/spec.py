@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from nodeplug.host.text import encoding_of
-from nodeplug.model.allocation import STAGES
+from nodeplug.model.devices import STAGES
 from nodeplug.model.errors import NodeplugError
 from nodeplug.model.names import CDI_DEVICE, CDI_KIND, is_cdi_name
 

@@ -33,11 +33,10 @@ from nodeplug.kubelet.controllers import read
 from nodeplug.kubelet.pods import ContainerState
 from nodeplug.kubelet.scheduler.manifest import Manifest
 from nodeplug.kubelet.scheduler.requests import Unallocatable
-from nodeplug.model.devices import Api, DeviceNode, Mount
+from nodeplug.model.devices import Api, DeviceNode, Mount, collisions
 from nodeplug.model.errors import FIX_LABEL, ConfigError, DriverError, NodeplugError
 from nodeplug.model.names import dra_name
 from nodeplug.plugin.advertised import consumption
-from nodeplug.plugin.collisions import collisions
 from nodeplug.plugin.holds import was_offered_by
 from nodeplug.plugin.hooks.driver import Driver
 from nodeplug.plugin.settings import Settings

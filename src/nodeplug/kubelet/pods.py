@@ -7,8 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from nodeplug.kubelet.claims import Claim
-from nodeplug.model.allocation import Hook
-from nodeplug.model.devices import DeviceNode, Mount
+from nodeplug.model.devices import DeviceNode, Hook, Mount
 from nodeplug.model.errors import ConfigError
 from nodeplug.model.names import resource_name_problem
 

@@ -36,8 +36,7 @@ from nodeplug.host.backoff import Backoff
 from nodeplug.host.clock import Clock
 from nodeplug.host.events import FileEvents
 from nodeplug.host.locks import is_marked
-from nodeplug.model.allocation import Allocation
-from nodeplug.model.devices import Device
+from nodeplug.model.devices import Allocation, Device
 from nodeplug.model.errors import NodeplugError, PrepareError, Reason, TemporaryError, with_fix
 from nodeplug.model.names import dra_name
 from nodeplug.plugin import holds as sources

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from nodeplug.host.clock import Clock
 from nodeplug.plugin.allocations import Allocations
 from nodeplug.plugin.container_runtime import ContainerRuntime
-from nodeplug.plugin.hooks.calls import Hooks
 from nodeplug.plugin.hooks.driver import Driver, PluginHandle
+from nodeplug.plugin.hooks.jobs import Hooks
 from nodeplug.plugin.inventory import Inventory
 from nodeplug.plugin.observe.metrics import Metrics
 from nodeplug.plugin.observe.status import Status

@@ -18,8 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from nodeplug.host import files, layout
 from nodeplug.host.locks import FileLock
-from nodeplug.model.allocation import Allocation
-from nodeplug.model.devices import Api, Device, DeviceNode, Mount
+from nodeplug.model.devices import Allocation, Api, Device, DeviceNode, Mount
 from nodeplug.model.errors import DriverError
 from nodeplug.model.names import digest, full_name, is_cdi_name
 from nodeplug.plugin.replug import GivenNode, Link, Origin, device_mark, fingerprint

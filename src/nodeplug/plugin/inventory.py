@@ -16,8 +16,8 @@ from nodeplug.model.errors import DriverError, NodeplugError, PrepareError, Reas
 from nodeplug.plugin.advertised import Features, advertised
 from nodeplug.plugin.allocations import Allocations
 from nodeplug.plugin.container_runtime import ContainerRuntime
-from nodeplug.plugin.hooks.calls import Hooks
 from nodeplug.plugin.hooks.driver import Driver
+from nodeplug.plugin.hooks.jobs import Hooks
 from nodeplug.plugin.hooks.timing import HookCrashed
 from nodeplug.plugin.observe import metrics as names
 from nodeplug.plugin.observe.metrics import Metrics

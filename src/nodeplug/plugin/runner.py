@@ -18,21 +18,27 @@ from nodeplug.plugin.advertised import Features, advertised
 from nodeplug.plugin.allocations import Allocations
 from nodeplug.plugin.container_runtime import ContainerRuntime
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.hooks.calls import Hooks
+from nodeplug.plugin.holds import digests_offered_by
 from nodeplug.plugin.hooks.driver import Driver, check_driver, give_handle, is_network_driver
 from nodeplug.plugin.hooks.handle import Handle
+from nodeplug.plugin.hooks.jobs import Hooks
 from nodeplug.plugin.inventory import Inventory
-from nodeplug.plugin.leftovers import remove_leftovers
 from nodeplug.plugin.observe.http import serve_probes
 from nodeplug.plugin.observe.logs import handlers_on_a_thread
 from nodeplug.plugin.observe.metrics import Metrics
 from nodeplug.plugin.observe.status import Status
-from nodeplug.plugin.served_sockets import ServedSockets
+from nodeplug.plugin.served_sockets import (
+    ServedSockets,
+    remove_dead_sockets,
+    sockets_by_digest,
+    sockets_of,
+)
 from nodeplug.plugin.settings import Settings, configure
 from nodeplug.plugin.snapshot import Snapshot, take_snapshot
 from nodeplug.plugin.status_updates import StatusUpdates
 
 log = logging.getLogger(__name__)
+
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -287,3 +293,12 @@ async def serve(
     settings = configure(**locals())  # the arguments, so that none can be forgotten
     async with handlers_on_a_thread():
         await Plugin(driver, settings).run()
+
+
+def remove_leftovers(driver: str, settings: Settings) -> None:
+    # An API that is served reports a directory that it may not use, and says how to mend that.
+    with contextlib.suppress(OSError):
+        remove_dead_sockets(sockets_of(settings.kubelet_root / layout.REGISTRY, driver))
+    with contextlib.suppress(OSError):
+        for resource in digests_offered_by(driver, settings):
+            remove_dead_sockets(sockets_by_digest(settings.plugin_directory, resource))

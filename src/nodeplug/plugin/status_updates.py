@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from nodeplug.model import fields
-from nodeplug.model.allocation import Allocation
+from nodeplug.model.devices import Allocation
 from nodeplug.model.errors import DriverError
 
 Statuses: TypeAlias = Mapping[tuple[str, str], dict[str, Any]]  # by request and device ID

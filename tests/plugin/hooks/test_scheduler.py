@@ -7,8 +7,7 @@ from collections import Counter
 import pytest
 
 import nodeplug
-from nodeplug.plugin.hooks.kinship import Kinship
-from nodeplug.plugin.hooks.scheduler import HookScheduler, Ticket, Turn
+from nodeplug.plugin.hooks.scheduler import HookScheduler, Kinship, Ticket, Turn
 
 CARD_OF = {"a0": "a", "a1": "a", "a2": "a", "b0": "b", "b1": "b", "c": "c", "d": "d", "e": "e"}
 ALLOWANCE = 10

@@ -17,8 +17,7 @@ from nodeplug.kube import releases
 from nodeplug.kube.checkpoints import Assignment, PreparedDevice
 from nodeplug.kubelet.errors import Failure
 from nodeplug.kubelet.pods import ContainerState, Pod
-from nodeplug.model.allocation import Hook, Stage
-from nodeplug.model.devices import DeviceNode, Mount
+from nodeplug.model.devices import DeviceNode, Hook, Mount, Stage
 from nodeplug.model.errors import NodeplugError
 from nodeplug.wire import methods, server
 from nodeplug.wire.cri import POD_UID_LABEL

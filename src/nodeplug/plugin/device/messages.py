@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from nodeplug.model.allocation import Edits
-from nodeplug.model.devices import Device, DeviceNode, Mount
+from nodeplug.model.devices import Device, DeviceNode, Edits, Mount
 from nodeplug.model.errors import DriverError, Reason
 from nodeplug.plugin.snapshot import Offer, Snapshot, invalid
 from nodeplug.wire.messages import deviceplugin_pb2 as pb

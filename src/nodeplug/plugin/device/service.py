@@ -12,12 +12,10 @@ from typing import Any, TypeVar
 from nodeplug.host.files import fix_for
 from nodeplug.host.locks import marking
 from nodeplug.host.tasks import Broadcast, together
-from nodeplug.model.allocation import Allocation, Edits, merge
-from nodeplug.model.devices import Device, DeviceNode
+from nodeplug.model.devices import Allocation, Device, DeviceNode, Edits, merge, refuse_collisions
 from nodeplug.model.errors import NodeplugError, PrepareError
 from nodeplug.plugin import replug
 from nodeplug.plugin.advertised import AllocatedDevice, Conflict, Features, InUse, unenforced_taint
-from nodeplug.plugin.collisions import refuse_collisions
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.device import messages
 from nodeplug.plugin.device.kubelet_bugs import DoubleAllocationGuard, RemovalDelay

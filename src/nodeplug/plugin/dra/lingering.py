@@ -14,8 +14,7 @@ from nodeplug.kube.client import ApiClient
 from nodeplug.kube.objects import metadata
 from nodeplug.model.errors import NodeplugError
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.dra.claims.jobs import Claims
-from nodeplug.plugin.dra.claims.redirects import follow_redirects
+from nodeplug.plugin.dra.claims.jobs import Claims, follow_redirects
 from nodeplug.plugin.dra.claims.service import RecordService
 from nodeplug.plugin.dra.claims.specs import SpecFiles
 from nodeplug.plugin.dra.cluster import Cluster

@@ -13,8 +13,7 @@ from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra import registration
 from nodeplug.plugin.dra.claims.config import ConfigSchema
 from nodeplug.plugin.dra.claims.janitor import Janitor
-from nodeplug.plugin.dra.claims.jobs import Claims
-from nodeplug.plugin.dra.claims.redirects import follow_redirects
+from nodeplug.plugin.dra.claims.jobs import Claims, follow_redirects
 from nodeplug.plugin.dra.claims.service import Service
 from nodeplug.plugin.dra.claims.specs import SpecFiles
 from nodeplug.plugin.dra.claims.status_writer import StatusWriter

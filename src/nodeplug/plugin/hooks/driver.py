@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, overload
 
-from nodeplug.model.allocation import Allocation, Edits
-from nodeplug.model.devices import CounterSet, Device, Resource
+from nodeplug.model.devices import Allocation, CounterSet, Device, Edits, Resource
 from nodeplug.model.errors import DriverError
 from nodeplug.model.names import is_dns_subdomain
 

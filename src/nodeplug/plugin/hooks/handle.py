@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from nodeplug.host.files import ensure_writable
-from nodeplug.model.allocation import Allocation
+from nodeplug.model.devices import Allocation
 from nodeplug.plugin.observe.metrics import Metric, Metrics
 from nodeplug.plugin.settings import Settings
 from nodeplug.plugin.status_updates import StatusUpdates

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from dataclasses import dataclass
 
-from nodeplug.model.allocation import Allocation
+from nodeplug.model.devices import Allocation
 from nodeplug.plugin.hooks.driver import Driver
 
 

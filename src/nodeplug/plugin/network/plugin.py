@@ -6,10 +6,9 @@ from nodeplug.plugin.dra.claims.jobs import Claims
 from nodeplug.plugin.dra.cluster import Cluster
 from nodeplug.plugin.dra.plugin import DraPlugin, Task
 from nodeplug.plugin.hooks.driver import Driver
-from nodeplug.plugin.network.attachments import AttachmentStore
+from nodeplug.plugin.network.attachments import AttachmentStore, ClaimLookup
 from nodeplug.plugin.network.connection import RuntimeConnection
 from nodeplug.plugin.network.driver import NetworkDriver
-from nodeplug.plugin.network.lookup import ClaimLookup
 from nodeplug.plugin.network.sandboxes import Sandboxes
 from nodeplug.plugin.network.steps import Attacher
 from nodeplug.plugin.snapshot import Snapshot

@@ -13,9 +13,8 @@ from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.cluster import Cluster
 from nodeplug.plugin.hooks.jobs import Overtaken
 from nodeplug.plugin.hooks.timing import HookTimeout
-from nodeplug.plugin.network.attachments import AttachmentStore
+from nodeplug.plugin.network.attachments import AttachmentStore, ClaimLookup, Uses
 from nodeplug.plugin.network.driver import Sandbox
-from nodeplug.plugin.network.lookup import ClaimLookup, Uses
 from nodeplug.plugin.network.steps import Attacher
 from nodeplug.plugin.observe.metrics import LATE_ATTACHMENTS
 from nodeplug.wire import nri

@@ -11,14 +11,13 @@ from msgspec.structs import replace
 
 from nodeplug.host.tasks import together
 from nodeplug.kube.objects import Object, list_at
-from nodeplug.model.allocation import Allocation
+from nodeplug.model.devices import Allocation
 from nodeplug.model.errors import PrepareError
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims import transitions
 from nodeplug.plugin.dra.claims.jobs import Claims
 from nodeplug.plugin.dra.claims.records import Record
-from nodeplug.plugin.hooks.calls import Reservation
-from nodeplug.plugin.hooks.jobs import Job, Kind, Overtaken
+from nodeplug.plugin.hooks.jobs import Job, Kind, Overtaken, Reservation
 from nodeplug.plugin.network.attachments import Attachment, AttachmentStore, StoredSandbox
 from nodeplug.plugin.network.connection import RuntimeConnection
 from nodeplug.plugin.network.driver import Sandbox

@@ -1,14 +1,37 @@
 """The metrics of single devices, and of those that pods hold."""
 
 import heapq
+import re
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
+from nodeplug.model.devices import Device
+from nodeplug.model.names import digest
 from nodeplug.plugin.advertised import Holders
 from nodeplug.plugin.observe import metrics as names
 from nodeplug.plugin.observe.metrics import Metrics
-from nodeplug.plugin.observe.serials import public_id
 from nodeplug.plugin.snapshot import Snapshot
+
+_WORD = r"(?:[a-z]+[A-Z]*[0-9]{0,3}|[0-9]{1,3})"
+_PLAIN = re.compile(rf"(?!(?:[^0-9]*[0-9]){{8}}){_WORD}(?:[-_.#/]{_WORD})*")  # gpu-0, 1-1.2#3
+_PCI_ADDRESS = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7](?:#[0-9]+)?")
+_HASH_DIGITS = 8  # too few to find the serial number again by trying them all
+
+
+def public_id(device: Device) -> str:
+    serials = (str(value) for name, value in device.attributes.items() if "serial" in name.lower())
+    is_plain = _PLAIN.fullmatch(device.id) or _PCI_ADDRESS.fullmatch(device.id)
+    if is_plain and not any(serial and serial in device.id for serial in serials):
+        return device.id
+    return f"sha256:{digest(device.id)[:_HASH_DIGITS]}"
+
+
+def with_public_ids(text: str, devices: Iterable[Device]) -> str:
+    if not (hidden := {device.id: public_id(device) for device in devices if device.id in text}):
+        return text
+    longest_first = "|".join(map(re.escape, sorted(hidden, key=len, reverse=True)))
+    return re.sub(rf"(?<!\w)(?:{longest_first})(?!\w)", lambda found: hidden[found[0]], text)
+
 
 MAX_DEVICES = 256  # with series of their own, on one node
 

@@ -16,10 +16,9 @@ from nodeplug.model.devices import Device
 from nodeplug.model.errors import ConfigError, with_fix
 from nodeplug.model.text import encodable
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.hooks.threads import Execution, HookLoop, Threads
-from nodeplug.plugin.observe.gauges import set_gauges
+from nodeplug.plugin.hooks.timing import Execution, HookLoop, Threads
+from nodeplug.plugin.observe.gauges import set_gauges, with_public_ids
 from nodeplug.plugin.observe.metrics import READY, STALE, Metric, render_registered
-from nodeplug.plugin.observe.serials import with_public_ids
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import typing
 
-from nodeplug.plugin.dra.slices.state import PublisherEvent, PublisherState, advance
+from nodeplug.plugin.dra.slices.publisher import PublisherEvent, PublisherState, advance
 
 EVENTS = typing.get_args(PublisherEvent)
 STATES = [PublisherState(*flags) for flags in itertools.product([False, True], repeat=5)]

@@ -14,8 +14,7 @@ import msgspec
 from nodeplug.cdi.spec import CdiError, ContainerEdits, Spec, validate
 from nodeplug.kube import opaque
 from nodeplug.kube.objects import Object
-from nodeplug.model.allocation import Allocation
-from nodeplug.model.devices import Attribute, Device, DeviceNode, Mount, Scalar, Version
+from nodeplug.model.devices import Allocation, Attribute, Device, DeviceNode, Mount, Scalar, Version
 from nodeplug.model.errors import DriverError, PrepareError
 from nodeplug.model.names import dra_name
 from nodeplug.plugin.advertised import consumption

@@ -27,8 +27,7 @@ from nodeplug.host.locks import is_marked
 from nodeplug.host.procfs import PROC
 from nodeplug.kube.checkpoints import PreparedDevice, decode_claims
 from nodeplug.kube.objects import Object
-from nodeplug.model.allocation import Allocation
-from nodeplug.model.devices import Device
+from nodeplug.model.devices import Allocation, Device
 from nodeplug.model.errors import NodeplugError, PrepareError, Reason
 from nodeplug.model.names import is_dns_label
 from nodeplug.plugin.container_runtime import ContainerRuntime

@@ -1,6 +1,7 @@
 """A claim's CDI spec: what goes into it, and its file."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import os
@@ -13,17 +14,26 @@ from msgspec.structs import replace
 from nodeplug.cdi import spec as cdi
 from nodeplug.host import files
 from nodeplug.kube.objects import Object
-from nodeplug.model.allocation import NO_EDITS, Edits, Hook, joined_env, merge
-from nodeplug.model.devices import Device, DeviceNode, Mount
+from nodeplug.model.devices import (
+    NO_EDITS,
+    Device,
+    DeviceNode,
+    Edits,
+    Hook,
+    Mount,
+    joined_env,
+    merge,
+    refuse_collisions,
+)
 from nodeplug.model.errors import PrepareError, with_fix
-from nodeplug.model.names import digest
+from nodeplug.model.names import digest, is_dns_label
 from nodeplug.plugin import replug
-from nodeplug.plugin.collisions import refuse_collisions
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.dra.claims.metadata import MetadataFiles
 from nodeplug.plugin.dra.claims.records import Grant, Record, StoredRequest, is_uid
+from nodeplug.plugin.dra.slices.entries import attributes_of
 
 log = logging.getLogger(__name__)
+
 
 _GUARDS = "/dev/.nodeplug"  # /dev can be written to in every container
 # Each holds unless the author gives an option of its kind.
@@ -358,3 +368,76 @@ def _hook(hook: Hook) -> cdi.CdiHook:
 
 def _variables(env: Mapping[str, str]) -> list[str]:
     return [f"{name}={value}" for name, value in env.items()]
+
+
+_IN_CONTAINER = "/var/run/kubernetes.io/dra-device-attributes"
+_POD_CLAIM_NAME = "resource.kubernetes.io/pod-claim-name"
+# A reader takes the first that it knows. KubeVirt 1.8 and 1.9 know only the alpha.
+_VERSIONS = ("metadata.resource.k8s.io/v1beta1", "metadata.resource.k8s.io/v1alpha1")
+
+
+class MetadataFiles:
+    """`directory` must have the same path on the host, where the runtime looks for it."""
+
+    def __init__(self, directory: Path, driver: str) -> None:
+        self._directory = directory
+        self._driver = driver
+
+    def mount(self, record: Record, request: StoredRequest) -> Mount:
+        name = _pod_claim_name(record)
+        if name and not is_dns_label(name):  # a tenant can write it, and it goes into a path
+            raise PrepareError(f"the annotation {_POD_CLAIM_NAME} is no DNS label", "remove it")
+        claim = f"resourceclaimtemplates/{name}" if name else f"resourceclaims/{record.name}"
+        target = f"{_IN_CONTAINER}/{claim}/{request.name}/{self._driver}-metadata.json"
+        return Mount(str(self._path(record, request)), target, read_only=True)
+
+    def write(self, record: Record) -> None:
+        """Make the files match the record."""
+        for request in (request for request in record.requests if request.metadata_generation):
+            path, data = self._path(record, request), self._content(record, request)
+            try:
+                # In place, because a container's mount would keep a file that was replaced.
+                with path.open("r+b") as file:
+                    if (old := file.read()).rstrip(b" ") != data:
+                        file.seek(0)
+                        file.write(data.ljust(len(old)))
+            except FileNotFoundError:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                files.write_atomically(path, data, durable=False)
+            path.chmod(0o644)  # for any user of the pod, whatever our umask
+
+    def discard(self, uid: str) -> None:
+        with contextlib.suppress(OSError):  # what stays must not keep a pod from ending
+            for name in os.listdir(self._directory / uid):
+                files.remove(self._directory / uid / name)
+            (self._directory / uid).rmdir()
+
+    def _path(self, record: Record, request: StoredRequest) -> Path:
+        return self._directory / record.uid / f"{request.name}.json"
+
+    def _content(self, record: Record, request: StoredRequest) -> bytes:
+        claim = {"name": record.name, "namespace": record.namespace, "uid": record.uid}
+        body: Object = {
+            "kind": "DeviceMetadata",
+            "metadata": {**claim, "generation": request.metadata_generation},
+        }
+        if name := _pod_claim_name(record):
+            body["podClaimName"] = name
+        devices = [self._device(grant) for grant in request.grants]
+        body["requests"] = [{"name": request.grants[0].result["request"], "devices": devices}]
+        return b"".join(msgspec.json.encode({"apiVersion": v, **body}) + b"\n" for v in _VERSIONS)
+
+    def _device(self, grant: Grant) -> Object:
+        network = grant.status.get("networkData")
+        return {
+            "driver": self._driver,
+            "pool": grant.result["pool"],
+            "name": grant.name,
+            "attributes": attributes_of(grant.device.restore(), self._driver),
+            **({"networkData": network} if network else {}),
+        }
+
+
+def _pod_claim_name(record: Record) -> str:
+    """How the pod names a claim that was made from a template."""
+    return record.facts.metadata.annotations.name

@@ -11,10 +11,10 @@ from nodeplug.kube.errors import ApiError
 from nodeplug.kube.status_entries import checked_status
 from nodeplug.model.errors import NodeplugError, with_fix
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.dra.claims.device_status import with_updates
 from nodeplug.plugin.dra.claims.jobs import Claims
 from nodeplug.plugin.dra.claims.records import Record
 from nodeplug.plugin.dra.claims.store import ClaimStore
+from nodeplug.plugin.dra.claims.transitions import with_updates
 from nodeplug.plugin.dra.cluster import Cluster
 
 log = logging.getLogger(__name__)

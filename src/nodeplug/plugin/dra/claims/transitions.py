@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from nodeplug.kube import opaque
 from nodeplug.kube.objects import Object, at, list_at
+from nodeplug.kube.status_entries import merged
 from nodeplug.model.devices import Device
 from nodeplug.model.errors import PrepareError, Reason
 from nodeplug.model.names import is_dns_label
@@ -27,6 +28,7 @@ from nodeplug.plugin.dra.claims.records import (
     StoredDevice,
     StoredRequest,
 )
+from nodeplug.plugin.status_updates import Statuses
 
 _RECREATE = "delete the pod, so that its claim is allocated afresh"
 _SOURCES = ("FromClaim", "FromClass")
@@ -263,3 +265,21 @@ def _merged(entries: list[msgspec.Raw], tag_field: str | None) -> msgspec.Raw:
             merged = {}
         merged |= parameters
     return msgspec.Raw(msgspec.json.encode(merged)) if entries else NO_CONFIG
+
+
+def with_updates(record: Record, updates: Statuses) -> Record:
+    return replace(record, requests=[_updated(request, updates) for request in record.requests])
+
+
+def _updated(request: StoredRequest, updates: Statuses) -> StoredRequest:
+    grants = [
+        replace(
+            grant, status=merged(grant.status, updates.get((request.name, grant.device.id), {}))
+        )
+        for grant in request.grants
+    ]
+    after, before = ([g.status.get("networkData") for g in gs] for gs in (grants, request.grants))
+    rewritten = bool(request.metadata_generation) and after != before
+    return replace(
+        request, grants=grants, metadata_generation=request.metadata_generation + rewritten
+    )

@@ -8,7 +8,7 @@ import random
 import re
 from collections import deque
 from pathlib import Path
-from typing import NoReturn
+from typing import Literal, NamedTuple, NoReturn, TypeAlias, assert_never
 
 from nodeplug.host.backoff import Backoff, Budget
 from nodeplug.host.locks import FileLock
@@ -19,15 +19,101 @@ from nodeplug.kube.objects import Object, at, list_at, metadata
 from nodeplug.model.errors import NodeplugError, Reason, with_fix
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.cluster import Cluster
-from nodeplug.plugin.dra.slices.compare import dropped_fields, has_lists
+from nodeplug.plugin.dra.slices.compare import dropped_fields, has_lists, keep_taint_times
 from nodeplug.plugin.dra.slices.plan import Owner, Plan, is_complete, plan_slices
 from nodeplug.plugin.dra.slices.pool import Pool, pool_of
-from nodeplug.plugin.dra.slices.state import PublisherEvent, PublisherState, advance
-from nodeplug.plugin.dra.slices.view import SliceView
 from nodeplug.plugin.observe.metrics import SLICE_WRITES
 from nodeplug.plugin.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
+
+
+PublisherEvent: TypeAlias = Literal[
+    "accepted", "refused", "changed", "listing", "watching", "comparing", "complete", "incomplete"
+]
+
+
+class PublisherState(NamedTuple):
+    refused: bool = False  # the kubelet would start pods without their devices, so attract none
+    must_list: bool = False  # our view of the slices cannot be trusted
+    must_compare: bool = False  # the slices may differ from the inventory
+    watching: bool = False
+    complete: bool = False  # the last comparison left a whole pool, ours or another instance's
+
+    @property
+    def ready(self) -> bool:
+        return self.complete and self.watching  # without a watch, a wipe would go unseen
+
+
+def advance(state: PublisherState, event: PublisherEvent) -> PublisherState:
+    match event:
+        case "accepted":  # by a kubelet that may just have started, and so wiped the slices
+            return state._replace(refused=False, must_list=True, must_compare=True)
+        case "refused":  # a kubelet repeats that for ever
+            return state if state.refused else state._replace(refused=True, must_compare=True)
+        case "changed" | "comparing":  # cleared first, so that a change meanwhile is not lost
+            return state._replace(must_compare=event == "changed")
+        case "listing":
+            return PublisherState(refused=state.refused, must_compare=True)
+        case "watching":
+            return state._replace(watching=True)
+        case "complete" | "incomplete":
+            return state._replace(complete=event == "complete")
+    assert_never(event)
+
+
+class SliceView:
+    """A watch lags behind our writes, so a slice's events are skipped until our write comes back.
+
+    Events are in order, so this hides no later change: not even a deletion right after a create.
+    A slice that we wrote is remembered as it was sent. Whatever the server then dropped or changed
+    would otherwise be written again, for ever.
+    """
+
+    def __init__(self) -> None:
+        self.slices: dict[str, Object] = {}
+        self._echoes: dict[str, tuple[str, str | None]] = {}
+
+    def listed(self, items: list[Object]) -> None:
+        known = {_revision(body): body for body in self.slices.values()}
+        self.slices = {metadata(i)["name"]: known.get(_revision(i), i) for i in items}
+        self._echoes.clear()
+
+    def observed(self, kind: str, body: Object) -> bool:
+        """Take in a watch event, and say whether it is news."""
+        if kind == "BOOKMARK":
+            return False
+        name, (uid, version) = metadata(body)["name"], _revision(body)
+        if name in self._echoes:
+            if self._echoes[name] == (uid, None if kind == "DELETED" else version):
+                del self._echoes[name]
+            return False
+        if kind == "DELETED":
+            self.slices.pop(name, None)
+        else:
+            self.slices[name] = body
+        return True
+
+    def wrote(self, sent: Object, stored: Object) -> None:
+        name, spec = metadata(stored)["name"], sent["spec"]
+        if metadata(stored)["resourceVersion"] != sent["metadata"].get("resourceVersion"):
+            self._echoes[name] = _revision(stored)  # a write that changes nothing has no event
+        if "devices" in spec:
+            by_name = {device["name"]: device for device in list_at(stored, "spec", "devices")}
+            spec = {**spec, "devices": keep_taint_times(spec["devices"], by_name)}
+        meta = {k: v for k, v in stored["metadata"].items() if k != "managedFields"}
+        meta["ownerReferences"] = sent["metadata"]["ownerReferences"]
+        self.slices[name] = {**sent, "metadata": meta, "spec": spec}
+
+    def deleted(self, body: Object) -> None:
+        name = metadata(body)["name"]
+        del self.slices[name]
+        self._echoes[name] = (metadata(body)["uid"], None)
+
+
+def _revision(body: Object) -> tuple[str, str]:
+    return metadata(body)["uid"], metadata(body)["resourceVersion"]
+
 
 STATUS_KEY = "slices"
 
