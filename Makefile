@@ -5,9 +5,9 @@ INSTALLED := $(VENV)/.installed
 # The oldest dependencies have wheels only for the oldest Pythons.
 LOWEST_PYTHON ?= python3.11
 LOWEST := build/lowest
-SDK_TESTS := $(addprefix tests/,kubelet/apiserver cdi cli host kube model plugin testing wire)
+SDK_TESTS := $(addprefix tests/,_lib cli kubelet/apiserver plugin test_model.py testing)
 PARALLEL := -q -n auto --maxprocesses 4 --dist worksteal
-PROTOC = $(LOWEST)/bin/python -m grpc_tools.protoc -Isrc src/nodeplug/wire/messages/*.proto
+PROTOC = $(LOWEST)/bin/python -m grpc_tools.protoc -Isrc src/nodeplug/_lib/wire/messages/*.proto
 
 .PHONY: demo test test-lowest coverage lint e2e machine bench soak generate generated-is-current docs manifests
 
@@ -54,7 +54,7 @@ generated-is-current: $(LOWEST)/.installed
 	rm -rf build/generated && mkdir -p build/generated
 	$(PROTOC) --python_out=build/generated --pyi_out=build/generated
 	diff -r -x __pycache__ -x __init__.py -x '*.proto' \
-		build/generated/nodeplug/wire/messages src/nodeplug/wire/messages
+		build/generated/nodeplug/_lib/wire/messages src/nodeplug/_lib/wire/messages
 
 docs: $(INSTALLED)
 	$(BIN)/python -m tools.generate.commands_page

@@ -6,10 +6,10 @@ import subprocess
 
 from benchmarks.contenders import AGENT, DRIVER, FLOOR, GO, GO_TWO_PHASE, SDK, Job, contenders
 from benchmarks.tables import Samples, latency_table
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.messages import dra_pb2
 from nodeplug.kubelet.claims import Request, allocation_status, claim_spec, published_devices
-from nodeplug.wire import methods
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.messages import dra_pb2
 
 _SERVICE = "v1.DRAPlugin"
 _WARM_UP = 20

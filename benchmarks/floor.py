@@ -5,7 +5,7 @@ import sys
 
 import grpc
 
-from nodeplug.wire.messages import deviceplugin_pb2 as pb
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as pb
 
 
 async def get_options(request, context):

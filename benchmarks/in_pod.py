@@ -5,8 +5,8 @@ import socket
 import sys
 from pathlib import Path
 
+from nodeplug._lib.host import layout
 from nodeplug.check import isolation
-from nodeplug.host import layout
 
 account, *command = sys.argv[1:]
 isolation.enter({layout.SERVICE_ACCOUNT: Path(account)}, {}, socket.gethostname())

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.tables import duration, mebibytes, table
-from nodeplug.kube.client import ApiClient
+from nodeplug._lib.kube.client import ApiClient
 from nodeplug.kubelet.apiserver.real import RealApiServer
 from tools.synthetic_cluster import NAMESPACE, SyntheticCluster
 

@@ -36,8 +36,8 @@ def test_the_keywords_of_serve_are_the_flags_of_the_command():
     [
         ("import nodeplug; nodeplug.Driver, nodeplug.Device", {"grpc", "asyncio"}),
         (
-            "import nodeplug.cli.serve, nodeplug.agent, nodeplug.plugin.runner,"
-            "nodeplug.plugin.device.plugin",
+            "import nodeplug.cli.serve, nodeplug.agent, nodeplug.plugin.server,"
+            "nodeplug.plugin.deviceplugin.plugin",
             {"rich", "prometheus_client", "cryptography", "tomllib"},
         ),
         (
@@ -55,7 +55,7 @@ def test_only_what_is_used_is_imported(program, unwanted):
 def test_a_plain_driver_loads_nothing_of_network_drivers():
     program = (
         "import nodeplug.cli.serve, nodeplug.agent, nodeplug.plugin.dra.plugin, sys;"
-        "import nodeplug.plugin.device.plugin; nodeplug.serve; print(*sys.modules)"
+        "import nodeplug.plugin.deviceplugin.plugin; nodeplug.serve; print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     parts = ("network", "nri", "ttrpc")

@@ -4,8 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from nodeplug.host.pci import pci_attributes
-    from nodeplug.model.devices import (
+    from nodeplug._lib.host.pci import pci_attributes
+    from nodeplug.driver import Driver, Timeouts
+    from nodeplug.errors import (
+        ConfigError,
+        DriverError,
+        NodeplugError,
+        PrepareError,
+        ServeError,
+        TemporaryError,
+    )
+    from nodeplug.model import (
         Allocation,
         CounterSet,
         Device,
@@ -16,17 +25,8 @@ if TYPE_CHECKING:
         Resource,
         Version,
     )
-    from nodeplug.model.errors import (
-        ConfigError,
-        DriverError,
-        NodeplugError,
-        PrepareError,
-        ServeError,
-        TemporaryError,
-    )
-    from nodeplug.plugin.hooks.driver import Driver, Timeouts
-    from nodeplug.plugin.network.driver import NetworkDriver, Sandbox
-    from nodeplug.plugin.runner import serve
+    from nodeplug.plugin.nri.driver import NetworkDriver, Sandbox
+    from nodeplug.plugin.server import serve
 
 __version__ = "0.1.0"
 
@@ -55,21 +55,14 @@ __all__ = [
 ]
 
 # Lightest first: importing nodeplug costs nothing, and only `serve` loads gRPC.
-_HOMES = (
-    "model.errors",
-    "model.devices",
-    "model.allocation",
-    "host.pci",
-    "plugin.hooks.driver",
-    "plugin.runner",
-)
+_HOMES = ("errors", "model", "_lib.host.pci", "driver", "plugin.server")
 _NETWORK_NAMES = ("NetworkDriver", "Sandbox")  # apart, so that no other driver loads them
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for home in ("plugin.network.driver",) if name in _NETWORK_NAMES else _HOMES:
+            for home in ("plugin.nri.driver",) if name in _NETWORK_NAMES else _HOMES:
                 if value := getattr(import_module(f"nodeplug.{home}"), name, None):
                     globals()[name] = value
                     return value

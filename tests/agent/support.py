@@ -2,7 +2,7 @@ from unittest.mock import Mock
 
 from nodeplug import Allocation, Device
 from nodeplug.agent import load_agent
-from nodeplug.model.devices import NO_EDITS, merge
+from nodeplug.model import NO_EDITS, merge
 
 STICK = "{bus: usb, vendor: 0403, product: 6001}"
 ZIGBEE = (

@@ -11,8 +11,8 @@ import threading
 import pytest
 
 from nodeplug.agent.discovery.hardware import match_units
+from nodeplug.driver import defines
 from nodeplug.harness import Harness
-from nodeplug.plugin.hooks.driver import defines
 from tests.agent.support import ZIGBEE, agent_for, given, scan, touch
 
 FUSE = "{name: fuse, groups: [{count: %d, paths: [{path: /dev/fuse}]}]}"

@@ -12,7 +12,7 @@ import pytest
 
 from nodeplug.check import Hardware, run, supervisor
 from nodeplug.check.supervisor import NoNamespace
-from nodeplug.model.errors import ConfigError
+from nodeplug.errors import ConfigError
 from tests.check import broken
 from tests.check.support import GROWING_TIMEOUTS, SHELL, nodeplug_check
 from tools.waiting import wait_for

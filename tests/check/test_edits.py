@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodeplug.cdi.spec import ContainerEdits
+from nodeplug._lib.cdi.spec import ContainerEdits
 from nodeplug.check import edits
 
 

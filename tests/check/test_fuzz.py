@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from nodeplug._lib.kube.manifests import objects_in, read_manifest
 from nodeplug.check.baseline import parse_baseline, read_baseline
 from nodeplug.check.formats import as_junit, as_markdown
 from nodeplug.check.manifest.workload import read_workload
-from nodeplug.kube.manifests import objects_in, read_manifest
+from nodeplug.errors import ConfigError
 from nodeplug.kubelet.apiserver.embedded import EmbeddedApiServer
-from nodeplug.model.errors import ConfigError
 from tests import fuzzing
 from tests.check.support import MANIFEST, STORED_BASELINE, report_of
 

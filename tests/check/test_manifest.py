@@ -2,10 +2,10 @@
 
 import pytest
 
+from nodeplug._lib.kube.manifests import read_manifest
 from nodeplug.check import run
 from nodeplug.check.errors import UsageError
 from nodeplug.check.manifest.workload import POD_UID, read_workload
-from nodeplug.kube.manifests import read_manifest
 from tests.check.support import MANIFEST, nodeplug_check
 
 

@@ -10,11 +10,11 @@ import pytest
 from click.testing import CliRunner
 
 import nodeplug
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.procfs import Process
 from nodeplug.check import Hardware, run
 from nodeplug.cli.main import main
 from nodeplug.doctor import local_kubelet
-from nodeplug.host import layout
-from nodeplug.host.procfs import Process
 from tests.cli.support import NODEPLUG, words
 
 APIS = pytest.mark.parametrize("api", ["dra", "device-plugin"])

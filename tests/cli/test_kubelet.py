@@ -9,9 +9,9 @@ import subprocess
 import pytest
 
 import nodeplug
+from nodeplug._lib.wire.errors import RpcError
 from nodeplug.cli.console import Commands, JsonLines
 from nodeplug.kubelet import Event
-from nodeplug.wire.errors import RpcError
 from tests.cli.support import NODEPLUG
 from tests.drivers import Foo
 from tests.fidelity.scripted import DevicePlugin

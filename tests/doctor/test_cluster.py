@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from nodeplug._lib.wire.messages import cri_pb2 as cri
 from nodeplug.doctor import facts as f
 from nodeplug.doctor.collectors import objects
 from nodeplug.doctor.rules import findings
-from nodeplug.wire.messages import cri_pb2 as cri
 from tests.doctor.fake_cluster import DRA
 from tests.doctor.fake_node import PLUGINS, TOKEN, doctor, skipped
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nodeplug.doctor import storage
-from nodeplug.model.errors import ConfigError
+from nodeplug.errors import ConfigError
 from tests.doctor.fake_node import PLUGINS, doctor
 from tests.doctor.healthy import healthy
 from tests.doctor.log_forms import KLOG

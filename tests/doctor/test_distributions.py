@@ -2,10 +2,10 @@
 
 import pytest
 
+from nodeplug._lib.wire.messages import cri_pb2 as cri
 from nodeplug.doctor import facts as f
 from nodeplug.doctor.collectors import objects
 from nodeplug.doctor.rules import findings
-from nodeplug.wire.messages import cri_pb2 as cri
 from tests.doctor.faults import CDI_OFF, broken, change
 
 

@@ -9,7 +9,7 @@ import msgspec
 from nodeplug.doctor import storage
 from nodeplug.doctor.diagnose import diagnose
 from nodeplug.doctor.logs import read_log
-from nodeplug.model.errors import ConfigError
+from nodeplug.errors import ConfigError
 from tests.doctor.faults import FAULTS, broken
 from tests.doctor.log_forms import FORMS
 from tests.doctor.messages.samples import MESSAGES

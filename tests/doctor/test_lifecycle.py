@@ -6,9 +6,9 @@ import sys
 import msgspec
 import pytest
 
+from nodeplug._lib.kube.selectors import compile_selector
 from nodeplug.doctor import storage
 from nodeplug.doctor.diagnose import diagnose
-from nodeplug.kube.selectors import compile_selector
 from tests.doctor.fake_cluster import answers, busy, document, find, run
 from tests.doctor.fake_node import PLUGINS
 from tools.synthetic_cluster import DRIVER, WIDGET, ago, condition
@@ -120,7 +120,7 @@ BREAKS = [value for name, value in globals().items() if name.startswith("at_")]
 
 
 def without_cel(monkeypatch):
-    monkeypatch.setitem(sys.modules, "nodeplug.kube.cel", None)
+    monkeypatch.setitem(sys.modules, "nodeplug._lib.kube.cel", None)
     compile_selector.cache_clear()
 
 

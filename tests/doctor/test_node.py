@@ -9,13 +9,13 @@ import zlib
 
 import pytest
 
+from nodeplug._lib.wire.messages import cri_pb2 as cri
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as dp
+from nodeplug._lib.wire.messages import podresources_pb2 as pods
+from nodeplug._lib.wire.messages import registration_pb2 as reg
 from nodeplug.doctor.collectors import devices, plugins
 from nodeplug.doctor.facts import GateSetting, Holding
 from nodeplug.doctor.rules import findings
-from nodeplug.wire.messages import cri_pb2 as cri
-from nodeplug.wire.messages import deviceplugin_pb2 as dp
-from nodeplug.wire.messages import podresources_pb2 as pods
-from nodeplug.wire.messages import registration_pb2 as reg
 from tests.doctor.fake_node import KUBELET, PLUGINS, REGISTRY, ROOT, skipped
 
 ON = "featureGates:\n  DynamicResourceAllocation: true\n"

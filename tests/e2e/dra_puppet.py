@@ -12,7 +12,7 @@ import signal
 from pathlib import Path
 
 import nodeplug
-from nodeplug.host.procfs import PROC
+from nodeplug._lib.host.procfs import PROC
 
 HERE = Path(os.environ["PUPPET"])
 steps = 0

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import grpc
 
-from nodeplug.wire.messages import dra_pb2 as dra
+from nodeplug._lib.wire.messages import dra_pb2 as dra
 from tests.fidelity import scripted
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from nodeplug._lib.kube.manifests import read_manifest
 from nodeplug.check import run
-from nodeplug.kube.manifests import read_manifest
 from tests.check import broken
 from tests.check.support import MANIFEST
 from tests.outside import free_address

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from nodeplug.wire.cri import RuntimeClient
-from nodeplug.wire.messages.cri_pb2 import CONTAINER_RUNNING
+from nodeplug._lib.wire.cri import RuntimeClient
+from nodeplug._lib.wire.messages.cri_pb2 import CONTAINER_RUNNING
 from tests.e2e.dra_support import ROOT, hurry
 from tests.e2e.releases import device, offers, reads_from
 from tools.cluster import Served, components, wait_for

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from nodeplug.wire.cri import RuntimeClient
-from nodeplug.wire.messages.cri_pb2 import CONTAINER_EXITED
+from nodeplug._lib.wire.cri import RuntimeClient
+from nodeplug._lib.wire.messages.cri_pb2 import CONTAINER_EXITED
 from tools.cluster import components
 
 

@@ -9,7 +9,7 @@ import pytest
 from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
 from google.protobuf.message import DecodeError
 
-from nodeplug.wire import methods
+from nodeplug._lib.wire import methods
 from tools.cluster import programs_of
 
 # Newer than the newest kubelet that the tests run.

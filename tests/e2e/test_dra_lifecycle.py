@@ -11,7 +11,7 @@ from signal import SIGKILL
 
 import pytest
 
-from nodeplug.kube.client import ApiClient
+from nodeplug._lib.kube.client import ApiClient
 from tests.e2e.dra_support import ROOT, Puppet, hurry, leftovers, start_pod_without_health
 from tools.cluster import Served, wait_for
 from tools.cluster.workloads import devices_in

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 from msgspec import Raw
 
-from nodeplug.kube.conversion import from_v1
+from nodeplug._lib.kube.conversion import from_v1
 from tests.e2e.dra_support import least_privileged
 from tests.kubelet.apiserver.objects import SPELLINGS, claim, request
 from tools.cluster import Served, wait_for

@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nodeplug._lib.kube.conversion import from_v1
+from nodeplug._lib.wire import sockets
 from nodeplug.harness import Harness
-from nodeplug.kube.conversion import from_v1
-from nodeplug.wire import sockets
 from tests.drivers import Foo
 from tests.e2e.needs import require
 from tests.fidelity import SCENARIOS

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodeplug.wire import methods
+from nodeplug._lib.wire import methods
 from tools.cluster import wait_for
 from tools.slow_hardware import SlowHardware
 

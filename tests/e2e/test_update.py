@@ -8,10 +8,10 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 
-from nodeplug.wire import methods
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.errors import RpcError
-from nodeplug.wire.messages import dra_pb2
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.errors import RpcError
+from nodeplug._lib.wire.messages import dra_pb2
 from tests.e2e.dra_support import leftovers
 from tests.e2e.slow_support import SCALE, report, slow
 from tools.cluster import wait_for

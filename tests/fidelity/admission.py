@@ -1,9 +1,9 @@
 """Device plugins: admitting pods, and what their containers get."""
 
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.messages import deviceplugin_pb2 as dp
-from nodeplug.wire.methods import GET_ALLOCATABLE_RESOURCES, LIST_POD_RESOURCES
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as dp
+from nodeplug._lib.wire.methods import GET_ALLOCATABLE_RESOURCES, LIST_POD_RESOURCES
 from tests.fidelity.scenario import RUNNING, Box, scenario
 from tests.fidelity.scripted import allocated, hang, healthy, ids_of
 

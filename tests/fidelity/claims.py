@@ -2,8 +2,8 @@
 
 import asyncio
 
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.messages import dra_pb2 as dra
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.messages import dra_pb2 as dra
 from tests.fidelity.scenario import RUNNING, Box, scenario
 from tests.fidelity.scripted import prepared, unprepared
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.methods import MAX_MESSAGE_BYTES
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.methods import MAX_MESSAGE_BYTES
 from tests.fidelity.scenario import RUNNING, scenario
 from tests.fidelity.scripted import END, device_list, healthy
 

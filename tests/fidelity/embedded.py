@@ -2,10 +2,10 @@
 
 import contextlib
 
-from nodeplug.host.layout import POD_RESOURCES_SOCKET
+from nodeplug._lib.host.layout import POD_RESOURCES_SOCKET
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.methods import LIST_POD_RESOURCES
 from nodeplug.kubelet import Container, Kubelet, PodError, Request
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.methods import LIST_POD_RESOURCES
 from tests.fidelity.scenario import RUNNING, Node
 
 

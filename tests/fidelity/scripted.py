@@ -6,12 +6,12 @@ import inspect
 
 import hpack
 
-from nodeplug.wire import methods
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.messages import deviceplugin_pb2 as dp
-from nodeplug.wire.messages import dra_pb2 as dra
-from nodeplug.wire.messages import registration_pb2 as reg
-from nodeplug.wire.server import Server, stream, unary
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as dp
+from nodeplug._lib.wire.messages import dra_pb2 as dra
+from nodeplug._lib.wire.messages import registration_pb2 as reg
+from nodeplug._lib.wire.server import Server, stream, unary
 
 END = object()  # put on a stream to end it cleanly
 

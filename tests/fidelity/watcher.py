@@ -3,7 +3,7 @@
 import contextlib
 from urllib.parse import quote
 
-from nodeplug.wire.errors import Code, RpcError
+from nodeplug._lib.wire.errors import Code, RpcError
 from tests.fidelity.scenario import RUNNING, scenario
 from tests.fidelity.scripted import header_sniffer
 

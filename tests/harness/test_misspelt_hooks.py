@@ -3,8 +3,8 @@ from click.testing import CliRunner
 
 from nodeplug import Device, Driver, DriverError, NetworkDriver
 from nodeplug.cli.main import main
+from nodeplug.driver import check_driver
 from nodeplug.harness.trial import refuse_misspelt_hooks
-from nodeplug.plugin.hooks.driver import check_driver
 
 
 class Cards(Driver):

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from nodeplug import ConfigError
+from nodeplug._lib.wire.errors import RpcError
 from nodeplug.kubelet import Claim, Container, Kubelet, Pod, Request, WaitTimeout
-from nodeplug.wire.errors import RpcError
 
 
 @pytest.mark.parametrize(

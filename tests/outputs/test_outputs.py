@@ -15,7 +15,7 @@ from tests.doctor import fake_cluster
 from tests.doctor.fake_node import FakeNode
 from tests.outputs import driver
 from tests.outside import FACTS, NODEPLUG, SECONDS, document, free_address, scrape
-from tests.plugin.network.conftest import Wires
+from tests.plugin.nri.conftest import Wires
 
 pytestmark = pytest.mark.usefixtures("clean_environment")
 

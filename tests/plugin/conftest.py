@@ -1,6 +1,6 @@
 import pytest
 
-from nodeplug.kube.releases import DEFAULT
+from nodeplug._lib.kube.releases import DEFAULT
 from tests.plugin.rig import Rig
 
 

@@ -6,10 +6,10 @@ import threading
 import pytest
 
 import nodeplug
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as pb
 from nodeplug.harness import Harness
 from nodeplug.kubelet import WaitTimeout
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.messages import deviceplugin_pb2 as pb
 
 NAME = "example.ai/foo"
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from nodeplug import CounterSet, Device, DeviceNode
-from nodeplug.model.errors import Reason
+from nodeplug.errors import Reason
 from nodeplug.plugin.advertised import (
     AllocatedDevice,
     Features,

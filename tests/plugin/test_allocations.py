@@ -11,9 +11,9 @@ import pytest
 
 import nodeplug
 from nodeplug import Device, DeviceNode
+from nodeplug._lib.host import files
+from nodeplug._lib.host.locks import FileLock
 from nodeplug.harness import Harness
-from nodeplug.host import files
-from nodeplug.host.locks import FileLock
 from nodeplug.kubelet import Container, PodError
 from nodeplug.plugin.dra.claims import recovery
 from nodeplug.plugin.observe import writable

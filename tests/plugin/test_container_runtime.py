@@ -8,14 +8,14 @@ import sys
 import pytest
 
 import nodeplug
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.files import under
+from nodeplug._lib.wire import methods, server
+from nodeplug._lib.wire.cri import RuntimeClient, locate
+from nodeplug._lib.wire.messages import cri_pb2 as pb
 from nodeplug.harness import Harness
-from nodeplug.host import layout
-from nodeplug.host.files import under
 from nodeplug.kubelet import PodError
 from nodeplug.plugin.container_runtime import Knowledge, cdi_obstacle
-from nodeplug.wire import methods, server
-from nodeplug.wire.cri import RuntimeClient, locate
-from nodeplug.wire.messages import cri_pb2 as pb
 from tests.plugin.dra.support import NAME, Lab, Static, device
 from tests.plugin.rig import NAME as FOO
 from tests.plugin.rig import Listed, devices

@@ -6,10 +6,10 @@ import resource
 import pytest
 
 import nodeplug
-from nodeplug.host.clock import Clock
-from nodeplug.host.files import ensure_writable
-from nodeplug.plugin import served_sockets
-from nodeplug.wire.methods import GET_INFO
+from nodeplug._lib.host.clock import Clock
+from nodeplug._lib.host.files import ensure_writable
+from nodeplug._lib.wire.methods import GET_INFO
+from nodeplug.plugin import sockets
 
 
 @contextlib.contextmanager
@@ -23,8 +23,8 @@ def no_descriptors():
 
 
 async def test_the_advice_is_about_descriptors_and_not_directories(scratch, monkeypatch):
-    monkeypatch.setattr(served_sockets, "_LISTEN_PAUSES", (0, 0))
-    listener = served_sockets.ServedSocket(
+    monkeypatch.setattr(sockets, "_LISTEN_PAUSES", (0, 0))
+    listener = sockets.ServedSocket(
         scratch / "a.sock", [], GET_INFO, Clock(), lambda: None, lambda *_: None
     )
     with no_descriptors():

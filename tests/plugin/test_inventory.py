@@ -4,7 +4,7 @@ import pytest
 
 import nodeplug
 from nodeplug.plugin import inventory
-from nodeplug.plugin.runner import scan_once
+from nodeplug.plugin.server import scan_once
 from nodeplug.plugin.settings import Settings
 from nodeplug.plugin.snapshot import take_snapshot
 from tests.plugin.rig import NAME, Listed, devices

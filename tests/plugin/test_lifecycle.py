@@ -6,12 +6,13 @@ import types
 import pytest
 
 import nodeplug
-from nodeplug.plugin import served_sockets
-from nodeplug.wire import methods, sockets
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.messages import deviceplugin_pb2 as pb
-from nodeplug.wire.server import Server, unary
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as pb
+from nodeplug._lib.wire.server import Server, unary
+from nodeplug._lib.wire.sockets import State, probe
+from nodeplug.plugin import sockets
 from tests.plugin.rig import NAME, Listed, devices
 from tests.versions import DEVICE_PLUGIN_VERSIONS
 from tools.waiting import eventually
@@ -102,7 +103,7 @@ def leave_dead_socket(path):
 
 async def test_only_our_own_dead_sockets_are_removed(rig):
     ours, theirs = (
-        leave_dead_socket(served_sockets.fresh_socket_path(rig.plugin_directory, name))
+        leave_dead_socket(sockets.fresh_socket_path(rig.plugin_directory, name))
         for name in (NAME, "other.io/foo")
     )
     await rig.serve(Listed())
@@ -116,7 +117,7 @@ async def test_dead_sockets_go_even_if_their_api_or_resource_is_no_longer_served
     owners = {"example.ai": registry, "example.ai/old": rig.plugin_directory}
     owners |= {"other.io": registry, "example.ai/anothers": rig.plugin_directory}
     paths = {
-        owner: leave_dead_socket(served_sockets.fresh_socket_path(directory, owner))
+        owner: leave_dead_socket(sockets.fresh_socket_path(directory, owner))
         for owner, directory in owners.items()
     }
     await rig.serve(Listed())
@@ -133,7 +134,7 @@ def servers(rig, monkeypatch):
         started.append(await start(path, routes))
         return started[-1]
 
-    monkeypatch.setattr(served_sockets, "Server", types.SimpleNamespace(start=noting))
+    monkeypatch.setattr(sockets, "Server", types.SimpleNamespace(start=noting))
     return started
 
 
@@ -146,7 +147,7 @@ async def test_a_deleted_socket_and_a_dead_listener_are_repaired(rig, servers):
 
     await servers[-1].stop(unlink=False)  # silently, as far as the plugin can tell
     rig.clock.advance(10)
-    await eventually(lambda: sockets.probe(path) is sockets.State.LISTENING)
+    await eventually(lambda: probe(path) is State.LISTENING)
     mark = rig.mark()
     await rig.drop_connections()
     await rig.wait_for_event("list", after=mark)
@@ -182,7 +183,7 @@ async def test_a_socket_beyond_repair_is_a_serve_error(rig):
 
 async def test_a_new_name_that_cannot_be_had_is_a_serve_error(rig):
     await rig.serve(Listed())
-    (blocked := served_sockets._next_socket_path(rig.sockets()[0])).mkdir()
+    (blocked := sockets._next_socket_path(rig.sockets()[0])).mkdir()
     await rig.drop_connections()
     error = await rig.failure(step=1)
     assert isinstance(error, nodeplug.ServeError)

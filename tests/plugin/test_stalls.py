@@ -6,7 +6,7 @@ import logging
 import threading
 
 import nodeplug
-from nodeplug.host import events
+from nodeplug._lib.host import events
 from nodeplug.plugin.observe import logs
 from tests.plugin.rig import NAME, Listed
 from tools.waiting import eventually
@@ -38,7 +38,7 @@ async def test_a_programs_own_log_handler_may_block(rig, monkeypatch):
         assert (await rig.run_pod({NAME: 1})).phase == "Running"
         assert not handler.opened.is_set()
         for _ in range(logs._BACKLOG_RECORDS):
-            logging.getLogger("nodeplug.plugin.dra.claims.jobs").info("more")
+            logging.getLogger("nodeplug.plugin.dra.claims.operations").info("more")
         handler.opened.set()
         await eventually(lambda: any(hasattr(record, "dropped") for record in handler.records))
     finally:
@@ -51,7 +51,7 @@ async def test_a_programs_own_log_handler_may_block(rig, monkeypatch):
     assert kept + sum(getattr(r, "dropped", 0) for r in handler.records) >= logs._BACKLOG_RECORDS
     assert kept < logs._BACKLOG_RECORDS
     assert logger.handlers == [handler]
-    assert not logging.getLogger("nodeplug.plugin.runner").filters
+    assert not logging.getLogger("nodeplug.plugin.server").filters
 
 
 async def test_pods_start_while_the_watched_files_are_walked(rig, monkeypatch):

@@ -163,8 +163,8 @@ async def test_under_anyio(async_kubelet):
 
 @pytest.mark.anyio
 async def test_an_impossible_endpoint_does_not_keep_pytest_from_exiting(async_kubelet):
-    from nodeplug.wire.client import RpcClient, RpcError
-    from nodeplug.wire.methods import REGISTER
+    from nodeplug._lib.wire.client import RpcClient, RpcError
+    from nodeplug._lib.wire.methods import REGISTER
 
     request = REGISTER.request(version="v1beta1", endpoint="x" * 300, resource_name="a.b/c")
     async with RpcClient(async_kubelet.plugin_directory / "kubelet.sock") as client:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import grpc
 
-from nodeplug.host.layout import POD_RESOURCES_SOCKET
+from nodeplug._lib.host.layout import POD_RESOURCES_SOCKET
 from tools.cluster import components, sandbox
 from tools.cluster.control_plane import ControlPlane
 from tools.cluster.process import Process

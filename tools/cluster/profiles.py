@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nodeplug.kube.releases import minor_of
+from nodeplug._lib.kube.releases import minor_of
 
 OWN_VARIABLE = "NODEPLUG_E2E_KUBERNETES"
 OWN_PROGRAMS = ("kubelet", "kube-apiserver", "kube-scheduler", "kube-controller-manager")

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import nodeplug
-from nodeplug.kube import client
+from nodeplug._lib.kube import client
 from tools import hook_journal
 
 ROOT = Path(os.environ["SOAK_ROOT"])

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import grpc
 
-from nodeplug.wire.methods import GET_ALLOCATABLE_RESOURCES
+from nodeplug._lib.wire.methods import GET_ALLOCATABLE_RESOURCES
 from tools.cluster.cleanup import DEVICE_CHECKPOINT
 from tools.cluster.sandbox import shell
 from tools.soak.plugins import HookedDriver, LinkDriver, StickAgent

@@ -1,7 +1,7 @@
 """The built-in driver: it offers the paths and hardware that a configuration names.
 
 `config/` reads the configuration, and `discovery/` finds its devices. The agent writes no file.
-It stands on the SDK's public names, `cdi/`, `host/` and `model/`, and never imports `plugin/`.
+It stands on the SDK's public names, its values, and `cdi` and `host` of `_lib`; never on `plugin`.
 """
 
 from nodeplug.agent.driver import Agent, load_agent

@@ -18,6 +18,7 @@ from nodeplug import (
     TemporaryError,
     Timeouts,
 )
+from nodeplug._lib.host.files import under
 from nodeplug.agent.config.settings import Group, ResourceEntry
 from nodeplug.agent.config.sources import Config, LiveConfig, Sources, find_file
 from nodeplug.agent.discovery.explain import Explanation, explain
@@ -29,8 +30,7 @@ from nodeplug.agent.discovery.survey import ResourceSurvey, survey
 from nodeplug.agent.discovery.units import Host, Unit, key_of
 from nodeplug.agent.discovery.watching import watched
 from nodeplug.agent.usual import path_entry, usual_entries
-from nodeplug.host.files import under
-from nodeplug.model.devices import Api, merge
+from nodeplug.model import Api, merge
 
 _TRIES_AT_ADMISSION = 9  # about 7 s, in which the node admits no other pod
 

@@ -9,7 +9,7 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
-from nodeplug.host.files import exists, resolve, under
+from nodeplug._lib.host.files import exists, resolve, under
 
 _CHARACTER = r"(?:\\.|[^\\\]-])"
 _RANGE = re.compile(rf"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)

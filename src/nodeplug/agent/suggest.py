@@ -10,6 +10,9 @@ from pathlib import Path
 import yaml
 
 from nodeplug import ConfigError
+from nodeplug._lib.host.files import exists
+from nodeplug._lib.host.sysfs import BusDevice
+from nodeplug._text import first_few, printable
 from nodeplug.agent.config.readers import read
 from nodeplug.agent.config.sources import DEFAULT_DOMAIN
 from nodeplug.agent.config.tree import ConfigProblems, Location, Scalar
@@ -19,10 +22,7 @@ from nodeplug.agent.discovery.explain import describe, is_a_vendors
 from nodeplug.agent.discovery.hardware import is_root_hub
 from nodeplug.agent.discovery.units import Host
 from nodeplug.agent.usual import Entry, usual_entries
-from nodeplug.host.files import exists
-from nodeplug.host.sysfs import BusDevice
-from nodeplug.model.devices import Api
-from nodeplug.model.text import first_few, printable
+from nodeplug.model import Api
 
 _HUB = "09"
 # A PCI function's disks, sound and input are the host's own.

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nodeplug._lib.host.files import write_atomically
+from nodeplug._lib.host.text import decode
+from nodeplug._lib.kube.releases import Release
+from nodeplug._text import printable
 from nodeplug.check.errors import UsageError
 from nodeplug.check.report import HALTED, Report, Result
-from nodeplug.host.files import write_atomically
-from nodeplug.host.text import decode
-from nodeplug.kube.releases import Release
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.text import printable
+from nodeplug.errors import ConfigError
 
 _MOST_BYTES = 256 * 1024
 _ENTRY = re.compile(r"(fail|warn|flaky)\s+([\w.-]+)(?:\s+on\s([^:]*)|\s*):(.*)", re.IGNORECASE)

@@ -10,13 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nodeplug._lib.kube.conversion import GROUP
+from nodeplug._lib.kube.manifests import objects_in, read_documents
+from nodeplug._lib.kube.objects import Object, at
+from nodeplug._lib.kube.releases import Release
+from nodeplug._lib.kube.selectors import SelectorError
 from nodeplug.check.errors import UsageError
 from nodeplug.check.options import CheckOptions, plain_parameters
-from nodeplug.kube.conversion import GROUP
-from nodeplug.kube.manifests import objects_in, read_documents
-from nodeplug.kube.objects import Object, at
-from nodeplug.kube.releases import Release
-from nodeplug.kube.selectors import SelectorError
+from nodeplug.errors import ConfigError, NodeplugError
 from nodeplug.kubelet.apiserver.schema import Features
 from nodeplug.kubelet.claims import PublishedDevice, Request
 from nodeplug.kubelet.scheduler.manifest import KINDS, TEMPLATE, Manifest, interpret
@@ -27,7 +28,6 @@ from nodeplug.kubelet.scheduler.requests import (
     device_classes,
     spec_of_claim,
 )
-from nodeplug.model.errors import ConfigError, NodeplugError
 
 _FIX = "give the driver's parameters as a YAML or JSON object, or a manifest with a claim"
 

@@ -16,6 +16,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.placeholders import Placeholders
+from nodeplug._lib.host.process import kill_family
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.methods import Request, Response, Unary
 from nodeplug.check.errors import Abort, Fail, Skip, Warn, some
 from nodeplug.check.filesystem import NODE_NAME, NodeFilesystem
 from nodeplug.check.manifest import container, probes
@@ -24,15 +30,9 @@ from nodeplug.check.manifest.workload import Probe
 from nodeplug.check.observations import Observations, listening
 from nodeplug.check.options import CheckOptions
 from nodeplug.check.program import Program
-from nodeplug.host import layout
-from nodeplug.host.placeholders import Placeholders
-from nodeplug.host.process import kill_family
+from nodeplug.errors import NodeplugError
 from nodeplug.kubelet import Kubelet
 from nodeplug.kubelet.managers.context import DIAL_SECONDS
-from nodeplug.model.errors import NodeplugError
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.methods import Request, Response, Unary
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")

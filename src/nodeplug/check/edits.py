@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from nodeplug.cdi import spec
+from nodeplug._lib.cdi import spec
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as dp
 from nodeplug.check.errors import some
-from nodeplug.wire.messages import deviceplugin_pb2 as dp
 
 _NODE, _VARIABLE = "the host's", "the variable"
 ALIKE = "its devices give containers the same, as shares of one device do"

@@ -6,8 +6,8 @@ into a status.
 
 from collections.abc import Iterable
 
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.text import first_few
+from nodeplug._text import first_few
+from nodeplug.errors import ConfigError
 
 _LISTED = 4
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from nodeplug._text import printable
 from nodeplug.check.report import Begun, Progress, Written
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.text import printable
+from nodeplug.errors import ConfigError
 
 
 @contextlib.contextmanager

@@ -14,10 +14,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.procfs import PROC
 from nodeplug.check import isolation
-from nodeplug.host import layout
-from nodeplug.host.procfs import PROC
-from nodeplug.model.errors import ConfigError
+from nodeplug.errors import ConfigError
 
 DEV, SYS = Path("/dev"), Path("/sys")
 # What a container's /dev has, whatever the hardware.

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
+from nodeplug._text import printable
 from nodeplug.check.report import Report, objections, passes
-from nodeplug.model.text import printable
 
 _CELL_COLUMNS = 500  # GitHub drops a summary of more than 1 MiB
 

@@ -8,12 +8,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeplug._lib.kube.objects import Object, barring, list_at, metadata, slice_spec
+from nodeplug._lib.wire import methods, sockets
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as dp
 from nodeplug.check.errors import some
-from nodeplug.kube.objects import Object, barring, list_at, metadata, slice_spec
 from nodeplug.kubelet import Event, Kubelet
 from nodeplug.kubelet.apiserver import Change, EmbeddedApiServer
-from nodeplug.wire import methods, sockets
-from nodeplug.wire.messages import deviceplugin_pb2 as dp
 
 
 def listening(path: Path) -> bool:

@@ -5,11 +5,11 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.objects import Object
 from nodeplug.check.errors import UsageError
 from nodeplug.check.filesystem import Hardware
 from nodeplug.check.manifest.workload import Workload
-from nodeplug.kube import releases
-from nodeplug.kube.objects import Object
 
 DEFAULT_TIMEOUT = 8.0  # many plugins poll every second and then pause for five
 ISOLATION_MODES = ("auto", "namespace", "none")

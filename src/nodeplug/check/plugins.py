@@ -13,23 +13,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nodeplug.cdi import spec
-from nodeplug.cdi.registry import Registry
-from nodeplug.cdi.spec import CdiError, crashes_runtime
+from nodeplug._lib.cdi import spec
+from nodeplug._lib.cdi.registry import Registry
+from nodeplug._lib.cdi.spec import CdiError, crashes_runtime
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.objects import Object, current_pools, membership
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as dp
+from nodeplug._lib.wire.messages import dra_pb2 as dra
+from nodeplug._text import count
 from nodeplug.check import edits
 from nodeplug.check.claim_file import like_the_manifests
 from nodeplug.check.context import CheckContext
 from nodeplug.check.edits import ContainerEdits
 from nodeplug.check.errors import Fail, Skip, Verdict, Warn, some
-from nodeplug.kube import releases
-from nodeplug.kube.objects import Object, current_pools, membership
 from nodeplug.kubelet import Claim, Request, WaitTimeout
 from nodeplug.kubelet.claims import published_devices
 from nodeplug.kubelet.scheduler.manifest import Manifest, interpret
-from nodeplug.model.text import count
-from nodeplug.wire import methods
-from nodeplug.wire.messages import deviceplugin_pb2 as dp
-from nodeplug.wire.messages import dra_pb2 as dra
 
 _SAMPLED_DEVICES = 16
 REQUESTS = ("container-one", "container-two")

@@ -5,8 +5,8 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from nodeplug.host.process import Child, Output
-from nodeplug.model.errors import NodeplugError
+from nodeplug._lib.host.process import Child, Output
+from nodeplug.errors import NodeplugError
 
 _KEPT_BYTES = 1024 * 1024
 _SHOWN_LINES = 12

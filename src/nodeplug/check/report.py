@@ -6,7 +6,7 @@ These values cross from the worker to the supervisor, and their fields are the k
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from nodeplug.model.text import printable
+from nodeplug._text import printable
 
 Status = Literal["pass", "warn", "fail", "skip"]
 HALTED = "the program does not start any more"  # the reason for each skip from then on

@@ -14,7 +14,7 @@ from nodeplug.check.errors import Abort, Fail, Skip, Warn
 from nodeplug.check.filesystem import NodeFilesystem
 from nodeplug.check.options import CheckOptions
 from nodeplug.check.report import HALTED, Begun, Progress, Report, Result, Status, Written
-from nodeplug.model.errors import NodeplugError
+from nodeplug.errors import NodeplugError
 
 _API_NAMES = {"device-plugin": "the device plugin API", "dra": "DRA"}
 

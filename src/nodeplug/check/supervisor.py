@@ -17,6 +17,10 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.process import Child
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.manifests import read_manifest
 from nodeplug.check.baseline import Baseline, read_baseline
 from nodeplug.check.errors import UsageError
 from nodeplug.check.files import log_to
@@ -30,11 +34,7 @@ from nodeplug.check.options import (
     plain_parameters,
 )
 from nodeplug.check.report import Progress, Report
-from nodeplug.host import layout
-from nodeplug.host.process import Child
-from nodeplug.kube import releases
-from nodeplug.kube.manifests import read_manifest
-from nodeplug.model.errors import ConfigError, NodeplugError
+from nodeplug.errors import ConfigError, NodeplugError
 
 if TYPE_CHECKING:
     from nodeplug.doctor.local_kubelet import LocalKubelet
@@ -42,9 +42,9 @@ import asyncio
 import contextlib
 import signal
 
+from nodeplug._lib.host.process import kill_family
 from nodeplug.check import isolation
 from nodeplug.check.filesystem import NodeFilesystem
-from nodeplug.host.process import kill_family
 
 _CLEAN_UP_SECONDS = 5
 _MAX_TEMPORARY_BYTES = 12  # leaves a plugin about as much of a socket path as a real node does

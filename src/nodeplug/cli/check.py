@@ -9,6 +9,8 @@ from pathlib import Path
 
 import click
 
+from nodeplug._lib.kube import releases
+from nodeplug._text import printable
 from nodeplug.check import files, formats, supervisor
 from nodeplug.check.baseline import Baseline, read_baseline, why_incomplete, write_baseline
 from nodeplug.check.errors import UsageError
@@ -17,9 +19,7 @@ from nodeplug.check.options import DEFAULT_TIMEOUT, ISOLATION_MODES, CheckOption
 from nodeplug.check.report import Begun, Progress, Report, Result, Written, passes
 from nodeplug.cli.options import gates_option
 from nodeplug.cli.output import Terminal, columns, lines, print_json
-from nodeplug.kube import releases
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.text import printable
+from nodeplug.errors import ConfigError
 
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 _ID_COLUMNS = 41

@@ -22,12 +22,12 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
+from nodeplug._lib.host.backlog import Outlet
+from nodeplug._lib.kube.objects import Object, slice_spec
+from nodeplug._text import first_few, printable
 from nodeplug.cli.output import Block, Terminal, columns, grid, line, lines, pod_json, pod_rows
-from nodeplug.host.backlog import Outlet
-from nodeplug.kube.objects import Object, slice_spec
+from nodeplug.errors import ConfigError, NodeplugError
 from nodeplug.kubelet import Claim, Event, Kubelet, Pod, Request
-from nodeplug.model.errors import ConfigError, NodeplugError
-from nodeplug.model.text import first_few, printable
 
 _REPAINT_SECONDS = 0.05
 _MOST_NAMES = 6

@@ -8,8 +8,8 @@ from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any, get_type_hints
 
-from nodeplug.model.errors import ConfigError, DriverError
-from nodeplug.plugin.hooks.driver import Driver
+from nodeplug.driver import Driver
+from nodeplug.errors import ConfigError, DriverError
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _MODULES = r"\b(typing|collections\.abc|pathlib)\."

@@ -11,14 +11,14 @@ import click
 import msgspec
 from click.core import ParameterSource
 
+from nodeplug._text import count
 from nodeplug.cli.options import cluster_options
 from nodeplug.cli.output import Terminal, grid, print_json
 from nodeplug.doctor import storage
 from nodeplug.doctor.diagnose import diagnose
 from nodeplug.doctor.logs import read_log
 from nodeplug.doctor.report import SEVERITIES, DoctorReport, some
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.text import count
+from nodeplug.errors import ConfigError
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
+from nodeplug._lib.host import layout
 from nodeplug.cli.options import gates_option, kubernetes_option
 from nodeplug.cli.signals import run_until_signal
-from nodeplug.host import layout
-from nodeplug.model.errors import ConfigError
+from nodeplug.errors import ConfigError
 
 _ONLY_IN_A_REAL_ROOT = ("cpu_manager_state", "memory_manager_state", "pods")
 

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from nodeplug import __version__
-from nodeplug.model.errors import NodeplugError
-from nodeplug.model.text import printable_lines
+from nodeplug._text import printable_lines
+from nodeplug.errors import NodeplugError
 
 _MODULES = {
     "serve": "serve",

@@ -11,10 +11,10 @@ from pathlib import Path
 import click
 
 from nodeplug import __version__
+from nodeplug._names import CDI_KIND, resource_name_problem
+from nodeplug._text import printable
 from nodeplug.cli.output import Terminal, warn
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.names import CDI_KIND, resource_name_problem
-from nodeplug.model.text import printable
+from nodeplug.errors import ConfigError
 
 _TEMPLATES = {
     "driver.py": "driver",

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import click
 
-from nodeplug.host import layout
-from nodeplug.kube.releases import DEFAULT, NEWEST, OLDEST, Release
-from nodeplug.model.errors import ConfigError
+from nodeplug._lib.host import layout
+from nodeplug._lib.kube.releases import DEFAULT, NEWEST, OLDEST, Release
+from nodeplug.errors import ConfigError
 
 # For the commands that run an embedded kubelet
 

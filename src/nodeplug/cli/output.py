@@ -17,8 +17,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from nodeplug.model.devices import DeviceNode, Mount
-from nodeplug.model.text import printable
+from nodeplug._text import printable
+from nodeplug.model import DeviceNode, Mount
 
 if TYPE_CHECKING:  # `--help` should not wait for grpc
     from nodeplug.kubelet.pods import ContainerState, Pod

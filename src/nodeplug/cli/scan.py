@@ -10,6 +10,8 @@ from typing import Any
 
 import click
 
+from nodeplug._lib.host import layout
+from nodeplug._text import count, first_few
 from nodeplug.agent import Agent
 from nodeplug.agent.discovery.explain import Explanation
 from nodeplug.cli.options import (
@@ -22,10 +24,8 @@ from nodeplug.cli.output import Json, Terminal, given_json, grid, line, lines, p
 from nodeplug.cli.serve import ignoring_serves_flags
 from nodeplug.cli.signals import run_until_signal
 from nodeplug.cli.target import Target, load_target, target_options
-from nodeplug.host import layout
-from nodeplug.model.devices import Device, DeviceNode, Mount, Version
-from nodeplug.model.text import count, first_few
-from nodeplug.plugin.runner import check_snapshot, scan_once
+from nodeplug.model import Device, DeviceNode, Mount, Version
+from nodeplug.plugin.server import check_snapshot, scan_once
 from nodeplug.plugin.settings import configure
 from nodeplug.plugin.snapshot import Offer
 

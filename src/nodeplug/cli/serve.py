@@ -10,10 +10,10 @@ from typing import Any
 import click
 
 from nodeplug import __version__
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.backlog import never_wait_for_readers
 from nodeplug.cli.signals import run_until_signal, while_loading
 from nodeplug.cli.target import load_target, metadata_option, target_options
-from nodeplug.host import layout
-from nodeplug.host.backlog import never_wait_for_readers
 from nodeplug.plugin.observe.logs import LEVELS, JsonFormatter, level_number
 
 log = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ def command(**flags: Any) -> None:
     names = ("target", "config", "devices", "options", "domain", "api", "host_root")
     with while_loading():
         target = load_target(node_name=flags["node_name"], **{n: flags.pop(n) for n in names})
-        from nodeplug.plugin.runner import serve
+        from nodeplug.plugin.server import serve
     given = {name: value for name, value in flags.items() if value is not None}
     keywords: dict[str, Any] = {**target.defaults, **given}
     _set_log_level(keywords.pop("log_level", "info"))

@@ -6,14 +6,14 @@ from pathlib import Path
 import click
 import msgspec
 
+from nodeplug._text import first_few
 from nodeplug.cli.options import cluster_options
 from nodeplug.cli.output import Terminal, print_json, warn
 from nodeplug.doctor.facts import TOO_SLOW
 from nodeplug.doctor.report import some
 from nodeplug.doctor.rules.node import duration
 from nodeplug.doctor.status import ClusterStatus, ResourceStatus, StatusFilter, status
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.text import first_few
+from nodeplug.errors import ConfigError
 
 _SHOWN = 4  # holders or devices in a cell, unless --wide
 

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import click
 
-from nodeplug.model.devices import APIS, Api
-from nodeplug.model.errors import DriverError, NodeplugError
-from nodeplug.model.names import is_dns_subdomain
-from nodeplug.plugin.hooks.driver import Driver
+from nodeplug._names import is_dns_subdomain
+from nodeplug.driver import Driver
+from nodeplug.errors import DriverError, NodeplugError
+from nodeplug.model import APIS, Api
 
 F = TypeVar("F", bound=Callable[..., Any])
 

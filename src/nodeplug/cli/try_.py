@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
+from nodeplug._text import first_few, printable_lines
 from nodeplug.cli.options import (
     gates_option,
     kubelet_root_option,
@@ -32,8 +33,7 @@ from nodeplug.cli.output import (
 from nodeplug.cli.serve import ignoring_serves_flags
 from nodeplug.cli.signals import run_until_signal
 from nodeplug.cli.target import load_target, metadata_option, target_options
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.text import first_few, printable_lines
+from nodeplug.errors import ConfigError
 
 if TYPE_CHECKING:
     from nodeplug.harness.trial import Trial

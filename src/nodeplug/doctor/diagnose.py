@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from nodeplug._text import count
 from nodeplug.doctor import rules
 from nodeplug.doctor.facts import DEVICE_PLUGIN, DRA_PLUGIN, Facts, KubeletAnswers, PodFact, Socket
 from nodeplug.doctor.report import DoctorReport, Finding, PluginRow
 from nodeplug.doctor.rules import node
-from nodeplug.model.text import count
 
 _APIS = {DEVICE_PLUGIN: "device-plugin", DRA_PLUGIN: "dra", "CSIPlugin": "csi"}
 _STATES = {"stale": "no listener", "silent": "frozen", "denied": "no access"}

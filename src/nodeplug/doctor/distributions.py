@@ -5,9 +5,9 @@ These layouts come from each project's documentation and source. None of them ha
 
 from dataclasses import dataclass
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.kube.releases import parse_version
 from nodeplug.doctor.facts import Facts
-from nodeplug.host import layout
-from nodeplug.kube.releases import parse_version
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,9 +16,9 @@ import sys
 import time
 from typing import Any
 
-from nodeplug.host.process import Child
-from nodeplug.kube.objects import Object
-from nodeplug.kube.selectors import library
+from nodeplug._lib.host.process import Child
+from nodeplug._lib.kube.objects import Object
+from nodeplug._lib.kube.selectors import library
 
 _MEMORY_MIB = 256
 _START_SECONDS = 30

@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from nodeplug.kube.objects import PoolMembership
+from nodeplug._lib.kube.objects import PoolMembership
 
 DRA_GATE = "DynamicResourceAllocation"
 DRA_PLUGIN = "DRAPlugin"

@@ -11,11 +11,11 @@ from typing import TypeVar
 
 import msgspec
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.kube import checkpoints
 from nodeplug.doctor.collectors import kubelet
 from nodeplug.doctor.collectors.sources import HostFiles, Unavailable
-from nodeplug.host import layout
-from nodeplug.kube import checkpoints
-from nodeplug.model.errors import ConfigError
+from nodeplug.errors import ConfigError
 
 T = TypeVar("T")
 

@@ -16,12 +16,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nodeplug._lib.host.text import encoding_of
+from nodeplug._text import count
 from nodeplug.doctor.facts import SkippedSource
 from nodeplug.doctor.messages import Diagnosis, catalogue, excerpt, explain, tables
 from nodeplug.doctor.redaction import clean, redact
 from nodeplug.doctor.report import DoctorReport, Finding, some, worst_first
-from nodeplug.host.text import encoding_of
-from nodeplug.model.text import count
 
 Level = Literal["info", "warning", "error"]
 _LEVEL = re.compile(

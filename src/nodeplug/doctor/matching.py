@@ -16,11 +16,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from nodeplug.doctor.evaluator import Evaluator, TooCostly, is_plain
-from nodeplug.doctor.facts import Clause, NodeFact, PodFact, RequestFit, Supply
-from nodeplug.doctor.redaction import bounded
-from nodeplug.doctor.report import some
-from nodeplug.kube.objects import (
+from nodeplug._lib.kube.objects import (
     CLASS_PREFIX,
     Object,
     allocation_results,
@@ -31,8 +27,12 @@ from nodeplug.kube.objects import (
     membership,
     slice_spec,
 )
-from nodeplug.kube.quantity import capped_quantity
-from nodeplug.kube.selectors import CelSelector, SelectorError, compile_with
+from nodeplug._lib.kube.quantity import capped_quantity
+from nodeplug._lib.kube.selectors import CelSelector, SelectorError, compile_with
+from nodeplug.doctor.evaluator import Evaluator, TooCostly, is_plain
+from nodeplug.doctor.facts import Clause, NodeFact, PodFact, RequestFit, Supply
+from nodeplug.doctor.redaction import bounded
+from nodeplug.doctor.report import some
 
 _MOST_NAMES = 20
 _MOST_CLAUSES = 8

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from nodeplug._text import printable
 from nodeplug.doctor.facts import Fact, Facts
-from nodeplug.model.text import printable
 
 F = TypeVar("F", bound=Fact)
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nodeplug._text import first_few
 from nodeplug.doctor.facts import SkippedSource
-from nodeplug.model.text import first_few
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")

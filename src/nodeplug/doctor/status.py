@@ -8,8 +8,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nodeplug._lib.kube.objects import current_pools
 from nodeplug.doctor.facts import Facts, PodFact, SkippedSource, Slice
-from nodeplug.kube.objects import current_pools
 
 # A driver has no word for "healthy": it offers a device, or it does not.
 DeviceState = Literal["offered", "tainted", "unhealthy", "withdrawn"]

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import msgspec
 
+from nodeplug._lib.host import text
+from nodeplug._lib.host.files import write_atomically
 from nodeplug.doctor import logs
 from nodeplug.doctor.facts import NEEDS_ACCESS, TOO_SLOW, Facts
 from nodeplug.doctor.redaction import clean, cleaned
 from nodeplug.doctor.rules import wording
 from nodeplug.doctor.rules.rule import words_of
-from nodeplug.host import text
-from nodeplug.host.files import write_atomically
-from nodeplug.model.errors import ConfigError
+from nodeplug.errors import ConfigError
 
 KIND = "nodeplug-doctor-facts"
 VERSION = 2  # 1 is the same without a whole cluster's facts

@@ -16,16 +16,16 @@ import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from nodeplug.host import layout
-from nodeplug.host.placeholders import Placeholders
-from nodeplug.host.process import Child, Output
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.placeholders import Placeholders
+from nodeplug._lib.host.process import Child, Output
+from nodeplug.driver import Driver, is_network_driver
+from nodeplug.errors import ConfigError, DriverError
 from nodeplug.kubelet import Kubelet, WaitTimeout
 from nodeplug.kubelet.journal import Condition
-from nodeplug.model.devices import Api
-from nodeplug.model.errors import ConfigError, DriverError
-from nodeplug.plugin.hooks.driver import Driver, is_network_driver
+from nodeplug.model import Api
 from nodeplug.plugin.observe.status import Status
-from nodeplug.plugin.runner import Plugin
+from nodeplug.plugin.server import Plugin
 from nodeplug.plugin.settings import Settings, configure
 from nodeplug.plugin.snapshot import Snapshot
 

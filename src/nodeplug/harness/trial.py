@@ -21,24 +21,24 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from nodeplug._lib.host import files
+from nodeplug._lib.host.clock import SkippingClock
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.objects import Object, list_at
+from nodeplug._names import dra_name
 from nodeplug.doctor.local_kubelet import LocalKubelet
 from nodeplug.doctor.messages import explain
+from nodeplug.driver import Driver
+from nodeplug.errors import FIX_LABEL, ConfigError, DriverError, NodeplugError
 from nodeplug.harness import Harness, ServedDriver
-from nodeplug.host import files
-from nodeplug.host.clock import SkippingClock
-from nodeplug.kube import releases
-from nodeplug.kube.objects import Object, list_at
 from nodeplug.kubelet import Claim, Container, Pod, PodError, WaitTimeout
 from nodeplug.kubelet.controllers import read
 from nodeplug.kubelet.pods import ContainerState
 from nodeplug.kubelet.scheduler.manifest import Manifest
 from nodeplug.kubelet.scheduler.requests import Unallocatable
-from nodeplug.model.devices import Api, DeviceNode, Mount, collisions
-from nodeplug.model.errors import FIX_LABEL, ConfigError, DriverError, NodeplugError
-from nodeplug.model.names import dra_name
+from nodeplug.model import Api, DeviceNode, Mount, collisions
 from nodeplug.plugin.advertised import consumption
 from nodeplug.plugin.holds import was_offered_by
-from nodeplug.plugin.hooks.driver import Driver
 from nodeplug.plugin.settings import Settings
 from nodeplug.plugin.snapshot import Offer
 
@@ -46,7 +46,7 @@ _DEBUGGERS = ("bdb", "pydevd")  # pdb and its kin; VS Code and PyCharm
 _WAITING_FOR_THE_USER = ("interaction", "do_wait_suspend")
 _TICK_SECONDS = 0.1
 _LONGEST_TICK_SECONDS = 1  # after a longer one, a debugger has held every thread
-_OURS = "nodeplug.plugin."  # where Driver is, and any subclass that adds hooks
+_OURS = ("nodeplug.driver", "nodeplug.plugin.")  # where Driver is, and any subclass that adds hooks
 _FORCE = "pass --force if the driver's hooks cannot harm running pods"
 _WAIT_SECONDS = 60  # longer than the SDK's default deadlines, whose messages say more than ours
 _CLAIM_SECONDS = 2  # the slices are there already, so this is only for the search

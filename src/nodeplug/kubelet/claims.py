@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from nodeplug.kube import objects, releases
-from nodeplug.kube.objects import AllocationResult, Object, SliceSpec, metadata
-from nodeplug.kube.quantity import parse_quantity
-from nodeplug.model.errors import ConfigError
+from nodeplug._lib.kube import objects, releases
+from nodeplug._lib.kube.objects import AllocationResult, Object, SliceSpec, metadata
+from nodeplug._lib.kube.quantity import parse_quantity
+from nodeplug.errors import ConfigError
 
 
 @dataclass(frozen=True)

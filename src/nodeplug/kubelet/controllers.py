@@ -8,8 +8,9 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 
-from nodeplug.kube.manifests import objects_in, parse_manifest, read_manifest
-from nodeplug.kube.objects import CLASS_PREFIX, Object, list_at
+from nodeplug._lib.kube.manifests import objects_in, parse_manifest, read_manifest
+from nodeplug._lib.kube.objects import CLASS_PREFIX, Object, list_at
+from nodeplug.errors import ConfigError
 from nodeplug.kubelet.apiserver.schema import CLAIM, CLASS, Features
 from nodeplug.kubelet.claims import Claim
 from nodeplug.kubelet.node import Node
@@ -23,7 +24,6 @@ from nodeplug.kubelet.scheduler.manifest import (
     refuse_admin_access,
 )
 from nodeplug.kubelet.scheduler.requests import Unallocatable
-from nodeplug.model.errors import ConfigError
 
 Source = str | os.PathLike[str] | Mapping[str, object]
 

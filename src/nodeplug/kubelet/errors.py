@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterable
 
+from nodeplug.errors import NodeplugError
 from nodeplug.kubelet.pods import Pod
-from nodeplug.model.errors import NodeplugError
 
 
 class PodError(NodeplugError):

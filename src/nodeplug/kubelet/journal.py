@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nodeplug.host.clock import Clock
+from nodeplug._lib.host.clock import Clock
+from nodeplug._lib.wire.errors import Code
+from nodeplug._text import printable
 from nodeplug.kubelet.errors import WaitTimeout
-from nodeplug.model.text import printable
-from nodeplug.wire.errors import Code
 
 T = TypeVar("T")
 Condition = Callable[[], Awaitable[T | None] | T | None]

@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
-from nodeplug.kube.objects import Object
+from nodeplug._lib.kube.objects import Object
+from nodeplug.errors import ConfigError
 from nodeplug.kubelet.claims import Claim, Request, as_requests, published_devices
 from nodeplug.kubelet.controllers import Controllers, Source, read
 from nodeplug.kubelet.errors import PodError
@@ -21,7 +22,6 @@ from nodeplug.kubelet.managers.dra_plugins import DriverState
 from nodeplug.kubelet.managers.pod_workers import UNPREPARE_FAILED
 from nodeplug.kubelet.node import Node
 from nodeplug.kubelet.pods import ClaimUse, Container, Pod
-from nodeplug.model.errors import ConfigError
 
 T = TypeVar("T")
 

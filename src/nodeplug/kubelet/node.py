@@ -16,11 +16,15 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
-from nodeplug.host import layout
-from nodeplug.host.clock import SkippingClock
-from nodeplug.host.files import ensure_writable, remove
-from nodeplug.kube import releases
-from nodeplug.kube.objects import Object, metadata, slice_spec
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.clock import SkippingClock
+from nodeplug._lib.host.files import ensure_writable, remove
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.objects import Object, metadata, slice_spec
+from nodeplug._lib.wire import sockets
+from nodeplug._names import is_dns_subdomain
+from nodeplug._text import printable
+from nodeplug.errors import ConfigError
 from nodeplug.kubelet import apiserver
 from nodeplug.kubelet.apiserver import ApiError, ApiServer, Change
 from nodeplug.kubelet.apiserver.base import reusable_identity
@@ -36,10 +40,6 @@ from nodeplug.kubelet.runtime.cri import CriRuntime
 from nodeplug.kubelet.runtime.nri import NriRuntime
 from nodeplug.kubelet.scheduler.requests import Unallocatable
 from nodeplug.kubelet.scheduler.scheduler import Scheduler
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.names import is_dns_subdomain
-from nodeplug.model.text import printable
-from nodeplug.wire import sockets
 
 T = TypeVar("T")
 

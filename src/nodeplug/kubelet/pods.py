@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
+from nodeplug._names import resource_name_problem
+from nodeplug.errors import ConfigError
 from nodeplug.kubelet.claims import Claim
-from nodeplug.model.devices import DeviceNode, Hook, Mount
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.names import resource_name_problem
+from nodeplug.model import DeviceNode, Hook, Mount
 
 ClaimUse = Claim | tuple[Claim, str]  # the whole claim, or one of its requests
 

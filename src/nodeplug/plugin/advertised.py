@@ -19,8 +19,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from nodeplug.model.devices import Api, Device
-from nodeplug.model.errors import Reason
+from nodeplug.errors import Reason
+from nodeplug.model import Api, Device
 from nodeplug.plugin.snapshot import Offer, Snapshot
 
 if TYPE_CHECKING:
@@ -271,7 +271,7 @@ class InUse:
         )
 
     def _budget(self, counter_set: str, counter: str) -> "Fraction | int":
-        from nodeplug.kube.quantity import parse_quantity  # few drivers have counters
+        from nodeplug._lib.kube.quantity import parse_quantity  # few drivers have counters
 
         with contextlib.suppress(KeyError, ValueError):
             return parse_quantity(self._discovered.budgets[counter_set][counter])
@@ -282,7 +282,7 @@ def consumption(device: Device) -> Counters:
     """Only DRA has checked it. What cannot be read is more than any counter set has."""
     if not device.dra.get("consumesCounters"):
         return {}
-    from nodeplug.kube.quantity import parse_quantity
+    from nodeplug._lib.kube.quantity import parse_quantity
 
     try:
         return {

@@ -31,14 +31,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from nodeplug.host import files, layout
-from nodeplug.host.backoff import Backoff
-from nodeplug.host.clock import Clock
-from nodeplug.host.events import FileEvents
-from nodeplug.host.locks import is_marked
-from nodeplug.model.devices import Allocation, Device
-from nodeplug.model.errors import NodeplugError, PrepareError, Reason, TemporaryError, with_fix
-from nodeplug.model.names import dra_name
+from nodeplug._lib.host import files, layout
+from nodeplug._lib.host.backoff import Backoff
+from nodeplug._lib.host.clock import Clock
+from nodeplug._lib.host.events import FileEvents
+from nodeplug._lib.host.locks import is_marked
+from nodeplug._lib.wire import pod_resources, sockets
+from nodeplug._lib.wire.errors import RpcError
+from nodeplug._names import dra_name
+from nodeplug.driver import Driver
+from nodeplug.errors import NodeplugError, PrepareError, Reason, TemporaryError, with_fix
+from nodeplug.model import Allocation, Device
 from nodeplug.plugin import holds as sources
 from nodeplug.plugin import replug
 from nodeplug.plugin.advertised import (
@@ -50,12 +53,9 @@ from nodeplug.plugin.advertised import (
 )
 from nodeplug.plugin.container_runtime import ContainerRuntime
 from nodeplug.plugin.holds import Hold
-from nodeplug.plugin.hooks.driver import Driver
-from nodeplug.plugin.served_sockets import sockets_of
 from nodeplug.plugin.settings import Settings
 from nodeplug.plugin.snapshot import Snapshot
-from nodeplug.wire import pod_resources, sockets
-from nodeplug.wire.errors import RpcError
+from nodeplug.plugin.sockets import sockets_of
 
 if TYPE_CHECKING:
     from nodeplug.plugin.dra.claims.records import Record

@@ -12,18 +12,18 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Se
 from pathlib import Path
 from typing import NamedTuple, NoReturn, TypeVar
 
-from nodeplug.host import layout
-from nodeplug.host.backoff import Backoff
-from nodeplug.host.clock import Clock
-from nodeplug.host.files import under
-from nodeplug.kube.releases import cdi_by_default
-from nodeplug.model.devices import Api
-from nodeplug.model.errors import PrepareError, Reason
-from nodeplug.plugin.hooks.driver import Driver, defines, is_network_driver
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.backoff import Backoff
+from nodeplug._lib.host.clock import Clock
+from nodeplug._lib.host.files import under
+from nodeplug._lib.kube.releases import cdi_by_default
+from nodeplug._lib.wire.cri import Container, RuntimeClient, locate
+from nodeplug._lib.wire.errors import RpcError
+from nodeplug.driver import Driver, defines, is_network_driver
+from nodeplug.errors import PrepareError, Reason
+from nodeplug.model import Api
 from nodeplug.plugin.settings import Settings
 from nodeplug.plugin.snapshot import Offer, Snapshot
-from nodeplug.wire.cri import Container, RuntimeClient, locate
-from nodeplug.wire.errors import RpcError
 
 log = logging.getLogger(__name__)
 

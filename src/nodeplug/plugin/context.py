@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nodeplug.host.clock import Clock
+from nodeplug._lib.host.clock import Clock
+from nodeplug.driver import Driver, PluginHandle
 from nodeplug.plugin.allocations import Allocations
 from nodeplug.plugin.container_runtime import ContainerRuntime
-from nodeplug.plugin.hooks.driver import Driver, PluginHandle
-from nodeplug.plugin.hooks.jobs import Hooks
+from nodeplug.plugin.hooks.operations import Hooks
 from nodeplug.plugin.inventory import Inventory
 from nodeplug.plugin.observe.metrics import Metrics
 from nodeplug.plugin.observe.status import Status
-from nodeplug.plugin.served_sockets import ServedSockets
 from nodeplug.plugin.settings import Settings
+from nodeplug.plugin.sockets import ServedSockets
 from nodeplug.plugin.status_updates import StatusUpdates
 
 

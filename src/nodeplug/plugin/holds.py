@@ -16,17 +16,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nodeplug.host import files, layout
-from nodeplug.host.locks import FileLock
-from nodeplug.model.devices import Allocation, Api, Device, DeviceNode, Mount
-from nodeplug.model.errors import DriverError
-from nodeplug.model.names import digest, full_name, is_cdi_name
+from nodeplug._lib.host import files, layout
+from nodeplug._lib.host.locks import FileLock
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as pb
+from nodeplug._names import digest, full_name, is_cdi_name
+from nodeplug.errors import DriverError
+from nodeplug.model import Allocation, Api, Device, DeviceNode, Mount
 from nodeplug.plugin.replug import GivenNode, Link, Origin, device_mark, fingerprint
 from nodeplug.plugin.settings import Settings
-from nodeplug.wire.messages import deviceplugin_pb2 as pb
 
 if TYPE_CHECKING:
-    from nodeplug.kube.checkpoints import Assignment
+    from nodeplug._lib.kube.checkpoints import Assignment
     from nodeplug.plugin.dra.claims.records import Grant, Record
 
 CLAIM_SPEC = re.compile(r"k8s\.(.+)-claim_([^_]+)\.json")  # with its driver and its claim's UID
@@ -171,7 +171,7 @@ class Checkpoint:
         from google.protobuf.message import DecodeError
         from msgspec import ValidationError
 
-        from nodeplug.kube.checkpoints import decode_devices
+        from nodeplug._lib.kube.checkpoints import decode_devices
 
         entries = {}
         try:

@@ -7,18 +7,18 @@ import os
 from collections.abc import Callable
 from typing import NoReturn
 
-from nodeplug.host.backoff import Backoff
-from nodeplug.host.clock import Clock
-from nodeplug.host.events import FileEvents
-from nodeplug.host.tasks import Broadcast
-from nodeplug.model.devices import Api, Device
-from nodeplug.model.errors import DriverError, NodeplugError, PrepareError, Reason
+from nodeplug._lib.host.backoff import Backoff
+from nodeplug._lib.host.clock import Clock
+from nodeplug._lib.host.events import FileEvents
+from nodeplug._lib.host.tasks import Broadcast
+from nodeplug.driver import Driver
+from nodeplug.errors import DriverError, NodeplugError, PrepareError, Reason
+from nodeplug.model import Api, Device
 from nodeplug.plugin.advertised import Features, advertised
 from nodeplug.plugin.allocations import Allocations
 from nodeplug.plugin.container_runtime import ContainerRuntime
-from nodeplug.plugin.hooks.driver import Driver
-from nodeplug.plugin.hooks.jobs import Hooks
-from nodeplug.plugin.hooks.timing import HookCrashed
+from nodeplug.plugin.hooks.operations import Hooks
+from nodeplug.plugin.hooks.runner import HookCrashed
 from nodeplug.plugin.observe import metrics as names
 from nodeplug.plugin.observe.metrics import Metrics
 from nodeplug.plugin.observe.status import Status

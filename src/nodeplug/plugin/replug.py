@@ -25,15 +25,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from nodeplug.host import layout, sysfs
-from nodeplug.host.files import entries, exists, resolve, under
-from nodeplug.host.procfs import PROC
-from nodeplug.model.devices import Device, DeviceNode, Mount
-from nodeplug.model.errors import with_fix
-from nodeplug.model.names import digest
+from nodeplug._lib.host import layout, sysfs
+from nodeplug._lib.host.files import entries, exists, resolve, under
+from nodeplug._lib.host.procfs import PROC
+from nodeplug._names import digest
+from nodeplug.errors import with_fix
+from nodeplug.model import Device, DeviceNode, Mount
 
 if TYPE_CHECKING:
-    from nodeplug.cdi.registry import Registry
+    from nodeplug._lib.cdi.registry import Registry
 
 AWAY = "/dev/nodeplug-unplugged"  # nothing is below it, so the runtime refuses the container
 
@@ -120,7 +120,7 @@ class HostPaths:
 
     @functools.cached_property
     def _specs(self) -> "Registry":
-        from nodeplug.cdi.registry import Registry, host_directories  # few drivers name any
+        from nodeplug._lib.cdi.registry import Registry, host_directories  # few drivers name any
 
         return Registry.load(dict.fromkeys([*host_directories(self.root), self._cdi_directory]))
 

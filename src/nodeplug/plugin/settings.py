@@ -6,10 +6,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Protocol
 
-from nodeplug.host import layout
-from nodeplug.model.devices import APIS, Api
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.names import digest
+from nodeplug._lib.host import layout
+from nodeplug._names import digest
+from nodeplug.errors import ConfigError
+from nodeplug.model import APIS, Api
 from nodeplug.plugin.observe.logs import level_number
 
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from nodeplug.model.devices import Api, CounterSet, Device, Quantity, Resource
-from nodeplug.model.errors import DriverError, Reason
-from nodeplug.model.names import full_name, resource_name_problem
+from nodeplug._names import full_name, resource_name_problem
+from nodeplug.errors import DriverError, Reason
+from nodeplug.model import Api, CounterSet, Device, Quantity, Resource
 
 MAX_DEVICES = 100_000  # of all resources together
 

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from nodeplug.model import fields
-from nodeplug.model.devices import Allocation
-from nodeplug.model.errors import DriverError
+from nodeplug import _fields
+from nodeplug.errors import DriverError
+from nodeplug.model import Allocation
 
 Statuses: TypeAlias = Mapping[tuple[str, str], dict[str, Any]]  # by request and device ID
 
@@ -21,16 +21,16 @@ class StatusUpdates:
 
     def add(self, allocation: Allocation, statuses: Mapping[str, Mapping[str, Any]]) -> None:
         if not isinstance(allocation, Allocation):
-            fields.refuse("update_status's first argument", allocation, "an Allocation")
+            _fields.refuse("update_status's first argument", allocation, "an Allocation")
         if not (allocation.api == "dra" and allocation.request):
             raise DriverError(
                 "the device plugin API has no status to update",
                 "call update_status only when allocation.api is 'dra'",
             )
         # Only now, as a device plugin should not pay for it.
-        from nodeplug.kube.status_entries import checked_statuses, merged
+        from nodeplug._lib.kube.status_entries import checked_statuses, merged
 
-        given = fields.mapping_of("update_status", statuses, Mapping)
+        given = _fields.mapping_of("update_status", statuses, Mapping)
         checked = checked_statuses("update_status", given, [d.id for d in allocation.devices])
         uid = allocation.holder.removeprefix("claim ")
         with self._lock:

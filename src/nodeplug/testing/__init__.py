@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from nodeplug.model.errors import with_fix
+from nodeplug.errors import with_fix
 
 if TYPE_CHECKING:
     from nodeplug.harness import Harness

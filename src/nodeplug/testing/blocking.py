@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from nodeplug.errors import NodeplugError
 from nodeplug.harness import Harness, ServedDriver, SpawnedCommand
 from nodeplug.kubelet.apiserver import ApiServer
 from nodeplug.kubelet.runtime.cri import CriRuntime
 from nodeplug.kubelet.runtime.nri import NriRuntime
-from nodeplug.model.errors import NodeplugError
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from nodeplug import Device, DeviceNode, PrepareError, TemporaryError
-from nodeplug.host import sysfs
+from nodeplug._lib.host import sysfs
 from tests.agent.support import STICK, ZIGBEE, agent_for, allocate, given, scan, scan_group, touch
 from tests.agent.trees import Tree
 

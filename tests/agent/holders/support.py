@@ -5,7 +5,7 @@ import json
 import re
 from unittest import mock
 
-from nodeplug.host.files import resolve
+from nodeplug._lib.host.files import resolve
 from nodeplug.plugin.observe import http
 from tests.agent.support import agent_for
 

@@ -8,7 +8,7 @@ import pytest
 
 from nodeplug import Device, DeviceNode, Driver
 from nodeplug.kubelet.errors import PodError
-from nodeplug.plugin.runner import scan_once
+from nodeplug.plugin.server import scan_once
 from nodeplug.plugin.settings import Settings
 from tests.agent.holders.support import paths, sticks
 from tests.agent.support import agent_for, touch

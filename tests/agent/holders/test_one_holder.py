@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from nodeplug.errors import NodeplugError
 from nodeplug.kubelet import PodError
-from nodeplug.model.errors import NodeplugError
 from tests.agent.holders.support import paths, sticks
 from tools.usb import Usb
 

@@ -14,7 +14,7 @@ import yaml
 
 from nodeplug import Device, DeviceNode, Driver
 from nodeplug.kubelet import PodError
-from nodeplug.plugin.dra.claims.jobs import Claims
+from nodeplug.plugin.dra.claims.operations import Claims
 from nodeplug.plugin.replug import (
     HostPaths,
     Link,

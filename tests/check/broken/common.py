@@ -8,9 +8,9 @@ import signal
 import sys
 from pathlib import Path
 
-from nodeplug.wire import pod_resources, sockets
-from nodeplug.wire.errors import RpcError
-from nodeplug.wire.server import Server
+from nodeplug._lib.wire import pod_resources, sockets
+from nodeplug._lib.wire.errors import RpcError
+from nodeplug._lib.wire.server import Server
 
 FAULT = sys.argv[1]
 ROOT, CDI = map(Path, sys.argv[2:] or ["/var/lib/kubelet", "/var/run/cdi"])

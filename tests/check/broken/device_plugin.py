@@ -6,11 +6,11 @@ import sys
 import threading
 import time
 
-from nodeplug.wire import methods, sockets
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.messages import deviceplugin_pb2 as pb
-from nodeplug.wire.server import stream, unary
+from nodeplug._lib.wire import methods, sockets
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as pb
+from nodeplug._lib.wire.server import stream, unary
 from tests.check.broken import RESOURCE
 from tests.check.broken.common import (
     BROKEN,

@@ -5,8 +5,8 @@ import contextlib
 import json
 import os
 
-from nodeplug.kube.errors import ApiError
-from nodeplug.wire.messages import dra_pb2 as pb
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.wire.messages import dra_pb2 as pb
 from tests.check.broken import DRIVER
 from tests.check.broken.common import CDI, FAULT, HOST_NODES, ROOT, UNPLUGGED, write_spec
 from tests.check.broken.dra_slices import NAMES, NODE

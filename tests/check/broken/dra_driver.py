@@ -2,10 +2,10 @@
 
 import asyncio
 
-from nodeplug.kube.client import ApiClient, resource_version
-from nodeplug.wire import methods
-from nodeplug.wire.messages import health_pb2, registration_pb2
-from nodeplug.wire.server import stream, unary
+from nodeplug._lib.kube.client import ApiClient, resource_version
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.messages import health_pb2, registration_pb2
+from nodeplug._lib.wire.server import stream, unary
 from tests.check.broken import DRIVER
 from tests.check.broken.common import FAULT, POLL_SECONDS, ROOT, listen, run, socket_name, sweep
 from tests.check.broken.dra_claims import STATE, Claims

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 
-from nodeplug.kube.errors import ApiError
+from nodeplug._lib.kube.errors import ApiError
 from tests.check.broken import DRIVER
 from tests.check.broken.common import BROKEN, FAULT, POLL_SECONDS, UNPLUGGED
 

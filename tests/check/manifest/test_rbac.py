@@ -2,12 +2,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from nodeplug._lib.kube.manifests import parse_manifest, read_manifest
+from nodeplug._lib.kube.releases import Release
 from nodeplug.check.checks import manifests
 from nodeplug.check.errors import Fail
 from nodeplug.check.manifest import schema
 from nodeplug.check.manifest.rbac import Access, Permissions
-from nodeplug.kube.manifests import parse_manifest, read_manifest
-from nodeplug.kube.releases import Release
 from tests.check.support import MANIFEST
 
 ROLES = """

@@ -7,7 +7,7 @@ import ssl
 import httpx2
 import msgspec
 
-from nodeplug.kube.conversion import from_v1
+from nodeplug._lib.kube.conversion import from_v1
 from tests.kubelet.apiserver.objects import DRIVER, claim
 
 

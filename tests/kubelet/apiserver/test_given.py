@@ -2,9 +2,9 @@
 
 import pytest
 
-from nodeplug.kube.manifests import parse_manifest
+from nodeplug._lib.kube.manifests import parse_manifest
+from nodeplug.errors import ConfigError
 from nodeplug.kubelet.apiserver import EmbeddedApiServer
-from nodeplug.model.errors import ConfigError
 
 OBJECTS = """
 {apiVersion: example.com/v1alpha1, kind: Mouse, metadata: {name: jerry}, spec: {tail: 3}}

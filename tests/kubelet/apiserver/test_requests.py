@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nodeplug.kube.conversion import from_v1
+from nodeplug._lib.kube.conversion import from_v1
 from nodeplug.kubelet.apiserver import codec
 from nodeplug.kubelet.apiserver.codec import MEDIA_TYPE
 from nodeplug.kubelet.apiserver.http import HttpRequest

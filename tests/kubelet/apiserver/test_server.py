@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from nodeplug import ConfigError, ServeError
-from nodeplug.kube.client import ApiClient
+from nodeplug._lib.kube.client import ApiClient
 from nodeplug.kubelet.apiserver import EmbeddedApiServer, RealApiServer
 from tests.kubelet.apiserver.objects import device, resource_slice
 from tools.waiting import eventually

@@ -6,9 +6,9 @@ import json
 import pytest
 
 from nodeplug import ConfigError
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as dp
 from nodeplug.kubelet import Kubelet, PodError, WaitTimeout
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.messages import deviceplugin_pb2 as dp
 from tests.fidelity.scripted import allocated, device_list, hang, healthy
 
 

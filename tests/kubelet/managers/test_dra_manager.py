@@ -7,11 +7,11 @@ import zlib
 import pytest
 
 from nodeplug import ConfigError
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.messages import dra_pb2 as dra
+from nodeplug._lib.wire.messages import health_pb2 as health
+from nodeplug._lib.wire.methods import LIST_POD_RESOURCES
 from nodeplug.kubelet import PodError
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.messages import dra_pb2 as dra
-from nodeplug.wire.messages import health_pb2 as health
-from nodeplug.wire.methods import LIST_POD_RESOURCES
 from tests.fidelity.scripted import END, hang, prepared, unprepared
 
 

@@ -6,11 +6,11 @@ import time
 import pytest
 
 from nodeplug import ConfigError
+from nodeplug._lib.wire.cri import RuntimeClient
+from nodeplug._lib.wire.messages import cri_pb2
+from nodeplug._lib.wire.messages.deviceplugin_pb2 import AllocateResponse
+from nodeplug._lib.wire.methods import LIST_POD_RESOURCES
 from nodeplug.kubelet import PodError
-from nodeplug.wire.cri import RuntimeClient
-from nodeplug.wire.messages import cri_pb2
-from nodeplug.wire.messages.deviceplugin_pb2 import AllocateResponse
-from nodeplug.wire.methods import LIST_POD_RESOURCES
 from tests.fidelity.scripted import allocated
 from tests.kubelet.managers.test_dra_manager import pod_with_claim
 from tests.kubelet.managers.test_pod_resources import call

@@ -1,11 +1,11 @@
 import pytest
 
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.messages import dra_pb2 as dra
+from nodeplug._lib.wire.messages.podresources_pb2 import GetPodResourcesRequest
+from nodeplug._lib.wire.methods import GET_POD_RESOURCES, LIST_POD_RESOURCES
 from nodeplug.kubelet import PodError
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.messages import dra_pb2 as dra
-from nodeplug.wire.messages.podresources_pb2 import GetPodResourcesRequest
-from nodeplug.wire.methods import GET_POD_RESOURCES, LIST_POD_RESOURCES
 from tests.fidelity.scripted import prepared
 
 

@@ -7,14 +7,14 @@ import random
 import msgspec
 import yaml
 
-from nodeplug.kube import checkpoints
-from nodeplug.kube.manifests import parse_manifest
+from nodeplug._lib.kube import checkpoints
+from nodeplug._lib.kube.manifests import parse_manifest
+from nodeplug.errors import ConfigError
 from nodeplug.kubelet.apiserver.schema import Features
 from nodeplug.kubelet.claims import published_devices
 from nodeplug.kubelet.scheduler.allocator import allocate
 from nodeplug.kubelet.scheduler.manifest import interpret
 from nodeplug.kubelet.scheduler.requests import Unallocatable, device_classes, spec_of_claim
-from nodeplug.model.errors import ConfigError
 from tests.fuzzing import ANY_TYPE, mutate_bytes, mutate_values, run_for_the_given_seconds
 from tests.kubelet.scheduler.manifests import claim, opaque, pod, pod_spec, request, template, thing
 from tests.kubelet.scheduler.pairs import CLASS, a_pair

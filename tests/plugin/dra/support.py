@@ -8,10 +8,10 @@ import msgspec
 import pytest
 
 import nodeplug
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.messages import dra_pb2
 from nodeplug.harness import Harness
-from nodeplug.wire import methods
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.messages import dra_pb2
 from tests.versions import DRA_VERSIONS
 
 NAME = "lab.example.com"

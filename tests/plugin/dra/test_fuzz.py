@@ -12,8 +12,8 @@ import pytest
 import yaml
 
 from nodeplug import DriverError
-from nodeplug.cdi.registry import Registry
-from nodeplug.cdi.spec import CdiError, parse_spec
+from nodeplug._lib.cdi.registry import Registry
+from nodeplug._lib.cdi.spec import CdiError, parse_spec
 from nodeplug.kubelet.apiserver import codec
 from nodeplug.kubelet.apiserver.codec import Canonicalizer
 from nodeplug.kubelet.apiserver.schema import schema

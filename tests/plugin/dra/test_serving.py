@@ -6,18 +6,18 @@ import socket
 import pytest
 
 import nodeplug
-from nodeplug.host.locks import FileLock
-from nodeplug.kube.client import Collection
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.releases import DELAYS_THE_WIPE
+from nodeplug._lib.host.locks import FileLock
+from nodeplug._lib.kube.client import Collection
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.releases import DELAYS_THE_WIPE
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.client import RpcClient
 from nodeplug.kubelet.claims import published_devices
 from nodeplug.plugin.dra.slices import publisher
 from nodeplug.plugin.dra.slices.plan import is_complete
-from nodeplug.plugin.runner import check_snapshot
-from nodeplug.plugin.served_sockets import fresh_socket_path
+from nodeplug.plugin.server import check_snapshot
 from nodeplug.plugin.snapshot import take_snapshot
-from nodeplug.wire import methods
-from nodeplug.wire.client import RpcClient
+from nodeplug.plugin.sockets import fresh_socket_path
 from tests.plugin.dra.support import NAME, Static, device, on_each_version, on_versions
 from tests.versions import DRA_VERSIONS
 

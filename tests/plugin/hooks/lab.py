@@ -6,10 +6,10 @@ import threading
 import pytest
 
 import nodeplug
-from nodeplug.wire import methods
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.errors import RpcError
-from nodeplug.wire.messages import deviceplugin_pb2 as pb
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.errors import RpcError
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as pb
 from tests.plugin.dra.support import NAME, Node, device
 from tests.plugin.rig import allocate
 from tools.waiting import eventually

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import nodeplug
-from nodeplug.model.names import digest
-from nodeplug.wire import methods
-from nodeplug.wire.client import RpcClient
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._names import digest
 from tests.plugin.dra.support import NAME, device
 from tests.plugin.hooks.lab import THING, Slow, both_apis
 from tools.waiting import eventually

@@ -5,9 +5,9 @@ import threading
 import pytest
 
 import nodeplug
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.errors import RpcError
 from nodeplug.kubelet import PodError
-from nodeplug.wire import methods
-from nodeplug.wire.errors import RpcError
 from tests.plugin.rig import NAME, Listed, allocate
 from tools.waiting import eventually
 

@@ -5,10 +5,10 @@ import prometheus_client
 import pytest
 
 import nodeplug
-from nodeplug.model.errors import Reason
+from nodeplug._lib.wire.methods import GET_INFO
+from nodeplug.errors import Reason
 from nodeplug.plugin.observe import http
-from nodeplug.plugin.served_sockets import ServedSockets
-from nodeplug.wire.methods import GET_INFO
+from nodeplug.plugin.sockets import ServedSockets
 from tests.plugin.rig import NAME, Listed
 from tools.waiting import eventually
 

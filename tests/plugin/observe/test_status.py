@@ -1,4 +1,4 @@
-from nodeplug.model.errors import Reason
+from nodeplug.errors import Reason
 from nodeplug.plugin.observe.status import Status
 
 FAILING = Reason("discovery", "no bus.", "load the module", "discovery is failing")

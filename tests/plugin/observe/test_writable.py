@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from nodeplug.host import events
+from nodeplug._lib.host import events
 from nodeplug.plugin.observe import writable
 from tests.plugin.dra.support import Lab, Node
 from tests.plugin.rig import Listed

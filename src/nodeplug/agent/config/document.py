@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from nodeplug._lib.host import yaml_loader
+from nodeplug._lib.host.text import decode
 from nodeplug.agent.config import tree
 from nodeplug.agent.config.tree import (
     ConfigProblem,
@@ -19,8 +21,6 @@ from nodeplug.agent.config.tree import (
     is_null,
     quote,
 )
-from nodeplug.host import yaml_loader
-from nodeplug.host.text import decode
 
 MAX_BYTES = 1 << 20  # what a ConfigMap holds
 

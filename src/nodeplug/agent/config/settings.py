@@ -25,7 +25,7 @@ from nodeplug.agent.config.readers import (
 )
 from nodeplug.agent.config.tree import ConfigProblems, Location, resembling, suggest
 from nodeplug.agent.config.value_readers import SUBSYSTEMS, HardwareId
-from nodeplug.model.devices import APIS, Api
+from nodeplug.model import APIS, Api
 
 _COMMON = ("bus", "vendor", "product", "driver", "numa")
 FACTS = {

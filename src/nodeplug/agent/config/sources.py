@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from nodeplug import ConfigError
+from nodeplug._names import full_name
 from nodeplug.agent import globs
 from nodeplug.agent.config import value_readers
 from nodeplug.agent.config.chart_keys import CHART_KEYS
@@ -28,8 +29,7 @@ from nodeplug.agent.config.settings import (
     ResourceEntry,
 )
 from nodeplug.agent.config.tree import ConfigProblem, ConfigProblems, Location, Node, Pairs, Scalar
-from nodeplug.model.devices import Api
-from nodeplug.model.names import full_name
+from nodeplug.model import Api
 
 log = logging.getLogger(__name__)
 

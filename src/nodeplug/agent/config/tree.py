@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from nodeplug import ConfigError
-from nodeplug.model.errors import with_fix
-from nodeplug.model.text import printable
+from nodeplug._text import printable
+from nodeplug.errors import with_fix
 
 _MAX_LISTED = 100
 _MAX_QUOTED = 80

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nodeplug._names import full_name, resource_name_problem
 from nodeplug.agent import globs
 from nodeplug.agent.config.readers import Invalid, Value, text
 from nodeplug.agent.config.tree import Scalar
-from nodeplug.model.names import full_name, resource_name_problem
 
 SUBSYSTEMS = (
     *("tty", "video4linux", "input", "hidraw", "sound", "block", "usb"),

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from nodeplug._lib.host.files import resolve, under
+from nodeplug._lib.host.layout import CDI_DIRECTORIES
+from nodeplug._lib.host.sysfs import BusDevice
+from nodeplug._text import encodable
 from nodeplug.agent import globs
 from nodeplug.agent.config.settings import Group, Match, PathEntry, ResourceEntry, Selector
 from nodeplug.agent.discovery.hardware import is_root_hub, mismatches, values_of
 from nodeplug.agent.discovery.paths import usable
 from nodeplug.agent.discovery.units import Host
-from nodeplug.host.files import resolve, under
-from nodeplug.host.layout import CDI_DIRECTORIES
-from nodeplug.host.sysfs import BusDevice
-from nodeplug.model.text import encodable
 
 _NEAREST = 3
 

@@ -9,14 +9,14 @@ from dataclasses import replace
 from operator import attrgetter
 
 from nodeplug import DeviceNode, DriverError, pci_attributes
+from nodeplug._lib.host.files import exists
+from nodeplug._lib.host.sysfs import BusDevice
 from nodeplug.agent import globs
 from nodeplug.agent.config.settings import Expose, Group
 from nodeplug.agent.config.value_readers import ranges
 from nodeplug.agent.discovery import vfio
 from nodeplug.agent.discovery.units import Host, Unit, place_node
-from nodeplug.host.files import exists
-from nodeplug.host.sysfs import BusDevice
-from nodeplug.model.devices import Attribute
+from nodeplug.model import Attribute
 
 _NAMED_BY = {"usb": "port", "pci": "address", "mdev": "uuid"}
 

@@ -3,11 +3,11 @@
 import contextlib
 import re
 
+from nodeplug._lib.host.files import resolve
 from nodeplug.agent import globs
 from nodeplug.agent.config.settings import ResourceEntry
 from nodeplug.agent.discovery import vfio
 from nodeplug.agent.discovery.units import Host, Unit
-from nodeplug.host.files import resolve
 
 _DRM_NODE = re.compile("/dev/dri/(card|renderD)[0-9]+")
 

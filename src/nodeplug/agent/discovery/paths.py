@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from nodeplug import DeviceNode, Mount
+from nodeplug._text import encodable
 from nodeplug.agent import globs
 from nodeplug.agent.config.settings import Group
 from nodeplug.agent.discovery.hardware import mismatches
 from nodeplug.agent.discovery.units import Found, Host, Unit, place_node
-from nodeplug.model.text import encodable
 
 
 def usable(paths: Sequence[str]) -> list[str]:

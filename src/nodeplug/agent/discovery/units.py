@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nodeplug import Device, DeviceNode, Mount
+from nodeplug._lib.host import sysfs
+from nodeplug._lib.host.files import resolve
 from nodeplug.agent.config.settings import Group, MountOptions, PathEntry, ResourceEntry
 from nodeplug.agent.config.value_readers import fill
-from nodeplug.host import sysfs
-from nodeplug.host.files import resolve
-from nodeplug.model.devices import Attribute
+from nodeplug.model import Attribute
 
 if TYPE_CHECKING:
     from nodeplug.agent.discovery.vendor_specs import VendorDevice, VendorSpecs

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from nodeplug._lib.cdi.registry import Registry, host_directories
+from nodeplug._lib.cdi.spec import CdiError, ContainerEdits
 from nodeplug.agent import globs
-from nodeplug.cdi.registry import Registry, host_directories
-from nodeplug.cdi.spec import CdiError, ContainerEdits
 
 _MAX_KEY = 56  # with the longest copy's suffix, the 63 characters of a device ID
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from nodeplug._lib.host.files import exists
+from nodeplug._lib.host.sysfs import BusDevice
 from nodeplug.agent.discovery.units import Host
-from nodeplug.host.files import exists
-from nodeplug.host.sysfs import BusDevice
 
 NO_IOMMU = "/dev/vfio/noiommu-"  # and its number: a group in the kernel's unsafe mode
 

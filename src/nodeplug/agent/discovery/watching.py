@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from nodeplug._lib.host.layout import CDI_DIRECTORIES
 from nodeplug.agent import globs
 from nodeplug.agent.config.settings import ResourceEntry
-from nodeplug.host.layout import CDI_DIRECTORIES
 
 # sysfs sends no file events, but the kernel makes and removes these nodes with the hardware.
 _NODES = {

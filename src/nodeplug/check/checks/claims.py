@@ -8,16 +8,16 @@ as the runtime would.
 import os
 from dataclasses import replace
 
-from nodeplug.cdi.spec import VERSIONS, lowest_version
+from nodeplug._lib.cdi.spec import VERSIONS, lowest_version
+from nodeplug._lib.host.tasks import together
+from nodeplug._lib.wire.messages import dra_pb2 as dra
+from nodeplug._text import count
 from nodeplug.check import edits
 from nodeplug.check.context import Refused
 from nodeplug.check.definition import driver_check
 from nodeplug.check.errors import Fail, Skip, Warn, some
 from nodeplug.check.plugins import CheckedDriver, cdi_names, unknown_claim
-from nodeplug.host.tasks import together
 from nodeplug.kubelet import Request
-from nodeplug.model.text import count
-from nodeplug.wire.messages import dra_pb2 as dra
 
 _PREPARES = ("dra.prepare",)
 _BOTH = ("dra.prepare", "dra.unprepare")

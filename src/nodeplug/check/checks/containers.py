@@ -2,13 +2,13 @@
 
 import contextlib
 
+from nodeplug._text import count
 from nodeplug.check import edits
 from nodeplug.check.context import Refused
 from nodeplug.check.definition import twin_checks
 from nodeplug.check.edits import ContainerEdits
 from nodeplug.check.errors import Fail, Skip, Warn, some
 from nodeplug.check.plugins import CheckedPlugin
-from nodeplug.model.text import count
 
 _SAMPLED_DEVICES = 4
 _NEEDS = (

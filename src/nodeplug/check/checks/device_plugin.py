@@ -12,16 +12,16 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+from nodeplug._lib.host.tasks import together
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.errors import Code
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as dp
+from nodeplug._text import count
 from nodeplug.check import edits
 from nodeplug.check.context import CheckContext, Refused
 from nodeplug.check.definition import check, resource_check
 from nodeplug.check.errors import Fail, Skip, Warn, some
 from nodeplug.check.plugins import CheckedResource
-from nodeplug.host.tasks import together
-from nodeplug.model.text import count
-from nodeplug.wire import methods
-from nodeplug.wire.errors import Code
-from nodeplug.wire.messages import deviceplugin_pb2 as dp
 
 _MAX_ID_LENGTH = 63
 _SENDINGS_ALLOWED = 2  # many plugins send their first list twice

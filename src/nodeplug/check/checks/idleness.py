@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 
+from nodeplug._lib.host.procfs import PROC
+from nodeplug._text import count
 from nodeplug.check.context import CheckContext
 from nodeplug.check.definition import check
 from nodeplug.check.errors import Abort, Fail, Skip, some
 from nodeplug.check.plugins import checked_drivers, checked_resources
-from nodeplug.host.procfs import PROC
 from nodeplug.kubelet import PodError, WaitTimeout
-from nodeplug.model.text import count
 
 _RESTS = 10
 

@@ -5,17 +5,17 @@ import contextlib
 import signal
 import time
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.files import remove
+from nodeplug._lib.wire import methods, sockets
+from nodeplug._lib.wire.errors import Code
+from nodeplug._lib.wire.messages.registration_pb2 import RegistrationStatus
+from nodeplug._text import count
 from nodeplug.check.context import CheckContext, Refused
 from nodeplug.check.definition import check, driver_check
 from nodeplug.check.errors import Abort, Fail, Skip
 from nodeplug.check.plugins import CheckedDriver, unknown_claim
-from nodeplug.host import layout
-from nodeplug.host.files import remove
 from nodeplug.kubelet import Event
-from nodeplug.model.text import count
-from nodeplug.wire import methods, sockets
-from nodeplug.wire.errors import Code
-from nodeplug.wire.messages.registration_pb2 import RegistrationStatus
 
 _RESTARTS = 3
 _RESTART = "kubelet.restart"

@@ -4,17 +4,17 @@ import asyncio
 import time
 from collections.abc import Iterator, Sequence
 
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.conversion import GROUP
+from nodeplug._text import count
 from nodeplug.check.context import CheckContext
 from nodeplug.check.definition import check, driver_check
 from nodeplug.check.errors import Fail, Skip, Warn, some
 from nodeplug.check.manifest.rbac import Access, Permissions
 from nodeplug.check.plugins import CheckedDriver, cdi_names
-from nodeplug.kube import releases
-from nodeplug.kube.conversion import GROUP
+from nodeplug.errors import ConfigError
 from nodeplug.kubelet.scheduler.manifest import PodPlan
 from nodeplug.kubelet.scheduler.requests import Unallocatable
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.text import count
 
 
 @driver_check(

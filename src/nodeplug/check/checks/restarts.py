@@ -15,18 +15,18 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.files import remove
+from nodeplug._lib.host.procfs import PROC
+from nodeplug._lib.kube import releases
+from nodeplug._lib.wire import sockets
+from nodeplug._text import count
 from nodeplug.check import edits
 from nodeplug.check.context import CheckContext
 from nodeplug.check.definition import check, driver_check, plugin_check
 from nodeplug.check.edits import ContainerEdits
 from nodeplug.check.errors import Fail, Skip, some
 from nodeplug.check.plugins import CheckedDriver, CheckedPlugin, cdi_names, checked_drivers
-from nodeplug.host import layout
-from nodeplug.host.files import remove
-from nodeplug.host.procfs import PROC
-from nodeplug.kube import releases
-from nodeplug.model.text import count
-from nodeplug.wire import sockets
 
 _AFTER_CRASH = "restart.after-crash"
 _BYSTANDER = "other-vendor.sock"

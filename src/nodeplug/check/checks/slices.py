@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections import Counter
 
+from nodeplug._lib.kube.objects import current_pools, list_at, membership, metadata, slice_spec
+from nodeplug._text import count
 from nodeplug.check.context import CheckContext
 from nodeplug.check.definition import check, driver_check
 from nodeplug.check.errors import Fail, Skip, some
 from nodeplug.check.plugins import CheckedDriver
-from nodeplug.kube.objects import current_pools, list_at, membership, metadata, slice_spec
 from nodeplug.kubelet.apiserver.schema import schema
-from nodeplug.model.text import count
 
 _INVALID = (400, 422)
 

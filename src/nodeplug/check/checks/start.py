@@ -7,17 +7,17 @@ registered by their end is what the others examine, and `run.complete` tells if 
 import time
 from pathlib import Path
 
+from nodeplug._lib.kube import releases
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.errors import Code
+from nodeplug._names import is_dns_subdomain, resource_name_problem
+from nodeplug._text import count
 from nodeplug.check.context import CheckContext
 from nodeplug.check.definition import check
 from nodeplug.check.errors import Fail, Skip, Warn, some
 from nodeplug.check.observations import Attempt, listening
 from nodeplug.check.plugins import callable_services
 from nodeplug.doctor.messages import explain
-from nodeplug.kube import releases
-from nodeplug.model.names import is_dns_subdomain, resource_name_problem
-from nodeplug.model.text import count
-from nodeplug.wire import methods
-from nodeplug.wire.errors import Code
 
 _UNANSWERED = (Code.CANCELLED, Code.DEADLINE_EXCEEDED)
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.messages.health_pb2 import HEALTHY
+from nodeplug._text import count
 from nodeplug.check.context import CheckContext, Refused
 from nodeplug.check.definition import check
 from nodeplug.check.errors import Fail, Skip, Warn, some
 from nodeplug.check.plugins import CheckedDriver, checked_drivers, checked_resources
-from nodeplug.host import layout
-from nodeplug.model.text import count
-from nodeplug.wire import methods
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.messages.health_pb2 import HEALTHY
 
 _ANSWERS = ("device-plugin.answers-while-listing",)
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"

@@ -17,14 +17,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.files import under
 from nodeplug.check import isolation
 from nodeplug.check.filesystem import BOOT_ID, DEV, RUN, SYS, VAR_LIB, NodeFilesystem
 from nodeplug.check.isolation import Bind
 from nodeplug.check.manifest.workload import POD_UID, Volume, Workload
 from nodeplug.check.program import Program, cannot_run
-from nodeplug.host import layout
-from nodeplug.host.files import under
-from nodeplug.model.errors import ConfigError
+from nodeplug.errors import ConfigError
 
 # The checker sets these for a program without a manifest. A pod has only what it asks for.
 _NOT_IN_A_POD = ("KUBECONFIG", "NODE_NAME", layout.NRI_SOCKET_VARIABLE)

@@ -7,10 +7,10 @@ import socket
 import ssl
 from collections.abc import Callable, Sequence
 
+from nodeplug._lib.wire.probe import health_failure
 from nodeplug.check.manifest.schema import ProbeHandler
 from nodeplug.check.manifest.workload import LOOPBACK, Probe
 from nodeplug.check.program import Program
-from nodeplug.wire.probe import health_failure
 
 
 async def failure(probe: Probe, seconds: float, run: Callable[[Sequence[str]], Program]) -> str:

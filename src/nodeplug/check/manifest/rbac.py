@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nodeplug._lib.kube.objects import Object
 from nodeplug.check.manifest import schema
-from nodeplug.kube.objects import Object
 
 _PATH = re.compile(
     r"/(?:api|apis/([^/]+))/[^/]+(?:/namespaces/([^/]+))?/([^/]+)(?:/([^/]+)(/[^/]+)?.*)?"

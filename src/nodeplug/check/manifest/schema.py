@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct, field
 
+from nodeplug._lib.kube.manifests import title
+from nodeplug._lib.kube.objects import Object
 from nodeplug.check.errors import UsageError
-from nodeplug.kube.manifests import title
-from nodeplug.kube.objects import Object
 
 _T = TypeVar("_T")
 _Text = Annotated[str, Meta(pattern=r"^[^\x00]*\Z")]  # no argument, variable or path can hold NUL

@@ -17,13 +17,13 @@ from pathlib import Path
 
 import msgspec
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.kube.manifests import title
+from nodeplug._lib.kube.objects import Object, at
+from nodeplug._lib.kube.quantity import parse_quantity
 from nodeplug.check.errors import UsageError
 from nodeplug.check.filesystem import NODE_NAME
 from nodeplug.check.manifest import rbac, schema
-from nodeplug.host import layout
-from nodeplug.kube.manifests import title
-from nodeplug.kube.objects import Object, at
-from nodeplug.kube.quantity import parse_quantity
 
 POD_UID = "5d1f0c3e-0000-4000-8000-9a7c41be26f8"  # each instance puts its own in this one's place
 LOOPBACK = "127.0.0.1"

@@ -13,15 +13,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.kube.client import ApiClient
 from nodeplug.doctor.collectors import devices, kubelet, plugins, runtime
 from nodeplug.doctor.collectors.cluster import ClusterCollector
 from nodeplug.doctor.collectors.sources import AbandoningExecutor, ApiReader, Gathering, HostFiles
 from nodeplug.doctor.facts import Facts, Runtime
 from nodeplug.doctor.redaction import cleaned
 from nodeplug.doctor.rules import rests_on_running_pods
-from nodeplug.host import layout
-from nodeplug.kube.client import ApiClient
-from nodeplug.model.errors import ConfigError
+from nodeplug.errors import ConfigError
 
 
 @dataclass(frozen=True)

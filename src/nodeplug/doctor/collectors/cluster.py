@@ -11,6 +11,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from urllib.parse import quote
 
+from nodeplug._lib.kube.client import ApiClient
+from nodeplug._lib.kube.conversion import GROUP, VERSIONS
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.objects import Object, at
+from nodeplug._lib.kube.selectors import CelMissing
 from nodeplug.doctor.collectors import objects
 from nodeplug.doctor.collectors.sources import ApiReader, Unavailable, refusal
 from nodeplug.doctor.evaluator import Evaluator
@@ -29,12 +34,7 @@ from nodeplug.doctor.facts import (
 )
 from nodeplug.doctor.matching import Matcher, supplies
 from nodeplug.doctor.redaction import redact
-from nodeplug.kube.client import ApiClient
-from nodeplug.kube.conversion import GROUP, VERSIONS
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object, at
-from nodeplug.kube.selectors import CelMissing
-from nodeplug.model.errors import ConfigError
+from nodeplug.errors import ConfigError
 
 _MOST_KUBELETS = 20  # each answers with up to a few megabytes
 _STATUS_SECONDS = 3

@@ -14,12 +14,12 @@ from pathlib import Path
 import msgspec
 from google.protobuf.message import DecodeError
 
-from nodeplug.cdi.registry import Registry
+from nodeplug._lib.cdi.registry import Registry
+from nodeplug._lib.host import layout
+from nodeplug._lib.kube.checkpoints import ChecksumError, decode_claims, decode_devices
+from nodeplug._lib.wire.messages.deviceplugin_pb2 import ContainerAllocateResponse
 from nodeplug.doctor.collectors.sources import HostFiles, Unavailable
 from nodeplug.doctor.facts import CdiDirectory, Checkpoints, DeviceFile, Holding
-from nodeplug.host import layout
-from nodeplug.kube.checkpoints import ChecksumError, decode_claims, decode_devices
-from nodeplug.wire.messages.deviceplugin_pb2 import ContainerAllocateResponse
 
 _AT_FDCWD, _STATX_BTIME = -100, 0x800
 _STATX = struct.Struct("=I76xqI164x")  # its mask, and the seconds and nanoseconds of the birth

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 
+from nodeplug._lib.host import yaml_loader
+from nodeplug._lib.host.layout import KUBELET_ROOT
+from nodeplug._lib.host.procfs import Process
 from nodeplug.doctor.collectors.sources import HostFiles, Unavailable
 from nodeplug.doctor.facts import DRA_GATE, GateSetting, KubeletFact
 from nodeplug.doctor.redaction import MARK
-from nodeplug.host import yaml_loader
-from nodeplug.host.layout import KUBELET_ROOT
-from nodeplug.host.procfs import Process
 
 Flags = dict[str, list[str]]
 

@@ -4,6 +4,18 @@ import re
 from collections import Counter
 from datetime import datetime
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.kube.objects import (
+    CLASS_PREFIX,
+    Object,
+    allocation_results,
+    at,
+    barring,
+    list_at,
+    metadata,
+    slice_spec,
+)
+from nodeplug._lib.kube.quantity import capped_quantity
 from nodeplug.doctor.facts import (
     DRA_GATE,
     BlockedCall,
@@ -19,18 +31,6 @@ from nodeplug.doctor.facts import (
 )
 from nodeplug.doctor.matching import device_key, expressions
 from nodeplug.doctor.redaction import bounded
-from nodeplug.host import layout
-from nodeplug.kube.objects import (
-    CLASS_PREFIX,
-    Object,
-    allocation_results,
-    at,
-    barring,
-    list_at,
-    metadata,
-    slice_spec,
-)
-from nodeplug.kube.quantity import capped_quantity
 
 _BRIEF_SECONDS = 60  # a container that has run for longer has left its crash loop
 _MOST_SHOWN = 20

@@ -15,12 +15,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from nodeplug._lib.host import layout
+from nodeplug._lib.wire import methods, sockets
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.errors import Code, RpcError
 from nodeplug.doctor.collectors.sources import HostFiles, Unavailable
 from nodeplug.doctor.facts import DEVICE_PLUGIN, ProcessFact, Socket, SocketState
-from nodeplug.host import layout
-from nodeplug.wire import methods, sockets
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.errors import Code, RpcError
 
 Kind = Literal["registration", "device-plugin"]
 

@@ -5,18 +5,18 @@ import contextlib
 import os
 import tomllib
 
-from nodeplug.cdi.registry import Registry
-from nodeplug.cdi.spec import crashes_runtime
+from nodeplug._lib.cdi.registry import Registry
+from nodeplug._lib.cdi.spec import crashes_runtime
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.text import decode
+from nodeplug._lib.kube.objects import at
+from nodeplug._lib.wire.cri import RuntimeClient
+from nodeplug._lib.wire.errors import RpcError
 from nodeplug.doctor.collectors.kubelet import parse_flags
 from nodeplug.doctor.collectors.plugins import dialable
 from nodeplug.doctor.collectors.sources import HostFiles, Unavailable
 from nodeplug.doctor.distributions import DISTRIBUTIONS
 from nodeplug.doctor.facts import CdiDirectory, Runtime
-from nodeplug.host import layout
-from nodeplug.host.text import decode
-from nodeplug.kube.objects import at
-from nodeplug.wire.cri import RuntimeClient
-from nodeplug.wire.errors import RpcError
 
 _DEFAULT_DIRECTORIES = [str(directory) for directory in layout.CDI_DIRECTORIES]
 

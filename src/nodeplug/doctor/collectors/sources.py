@@ -17,13 +17,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from nodeplug._lib.host.files import resolve, under
+from nodeplug._lib.host.procfs import Procfs
+from nodeplug._lib.kube.client import ApiClient
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.objects import Object, at
 from nodeplug.doctor.facts import TOO_SLOW, SkippedSource
 from nodeplug.doctor.redaction import clean
-from nodeplug.host.files import resolve, under
-from nodeplug.host.procfs import Procfs
-from nodeplug.kube.client import ApiClient
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object, at
 
 T = TypeVar("T")
 _LARGEST = 16 << 20

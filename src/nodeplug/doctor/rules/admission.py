@@ -2,6 +2,7 @@
 
 import re
 
+from nodeplug._text import count
 from nodeplug.doctor import distributions
 from nodeplug.doctor.facts import DEVICE_PLUGIN, Facts, PodFact, Socket
 from nodeplug.doctor.messages import explain
@@ -9,7 +10,6 @@ from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node, wording
 from nodeplug.doctor.rules.lifecycle import StuckPod, is_rejected
 from nodeplug.doctor.rules.rule import Symptom, Symptoms, pod_rule, rule
-from nodeplug.model.text import count
 
 _UNADMITTED_SECONDS = 5
 

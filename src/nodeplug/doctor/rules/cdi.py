@@ -1,12 +1,12 @@
 """CDI: whether the runtime reads the specs, and finds in them what pods were promised."""
 
-from nodeplug.cdi.spec import VERSIONS
+from nodeplug._lib.cdi.spec import VERSIONS
+from nodeplug._lib.kube.releases import cdi_by_default, parse_version
 from nodeplug.doctor import distributions
 from nodeplug.doctor.facts import Facts, Holding
 from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node
 from nodeplug.doctor.rules.rule import Symptom, Symptoms, rule
-from nodeplug.kube.releases import cdi_by_default, parse_version
 
 # For each CDI version, the last release of a runtime that is known to read nothing newer, by its
 # go.mod. That is only a hint: Debian's containerd 1.7.24 has a newer library, and reads 0.8.0.

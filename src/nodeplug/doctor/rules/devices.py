@@ -3,12 +3,12 @@
 import stat
 from collections.abc import Iterator
 
+from nodeplug._lib.kube import releases
 from nodeplug.doctor import distributions
 from nodeplug.doctor.facts import DeviceFile, Facts, Holding, PodFact, User
 from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node
 from nodeplug.doctor.rules.rule import Symptom, Symptoms, rule
-from nodeplug.kube import releases
 
 _HARMLESS_DRIVERS = ("", "pci-stub", "pcieport")  # these do no DMA, so VFIO accepts them
 _AGENTS_REPLUG = "For a `match` device of nodeplug's agent, a restart of the container is enough."

@@ -1,7 +1,7 @@
 """Questions about the facts that several rules ask."""
 
+from nodeplug._lib.kube import releases
 from nodeplug.doctor.facts import DRA_PLUGIN, PLUGIN_TYPES, Facts, PodFact, Socket
-from nodeplug.kube import releases
 
 # A plugin needs a moment to register and publish, and the kubelet one to start a pod.
 STARTING_SECONDS = 3

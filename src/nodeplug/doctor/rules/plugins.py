@@ -3,16 +3,16 @@
 import re
 from collections import defaultdict
 
+from nodeplug._lib.host.layout import REGISTRY
+from nodeplug._lib.kube.objects import current_pools
+from nodeplug._lib.kube.releases import DEFAULT_MINOR, MONITORS_CONNECTIONS
+from nodeplug._text import count
 from nodeplug.doctor.facts import DRA_PLUGIN, PLUGIN_TYPES, Facts, Slice, Socket
 from nodeplug.doctor.messages import explain
 from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node
 from nodeplug.doctor.rules.rule import Symptom, Symptoms, rule
 from nodeplug.doctor.rules.versions import speaks_with
-from nodeplug.host.layout import REGISTRY
-from nodeplug.kube.objects import current_pools
-from nodeplug.kube.releases import DEFAULT_MINOR, MONITORS_CONNECTIONS
-from nodeplug.model.text import count
 
 _PROCESS_STATES = {
     "T": "It is stopped by a signal; `kill -CONT` resumes it.",

@@ -2,6 +2,7 @@
 
 import io
 
+from nodeplug._text import count
 from nodeplug.doctor import distributions
 from nodeplug.doctor.facts import Crash, Facts
 from nodeplug.doctor.logs import read_log
@@ -10,7 +11,6 @@ from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node, wording
 from nodeplug.doctor.rules.lifecycle import Stage, StuckPod
 from nodeplug.doctor.rules.rule import Symptom, pod_rule
-from nodeplug.model.text import count
 
 _SHOWN_LINES = 5
 _NEXT: dict[Stage, str] = {

@@ -4,14 +4,14 @@ import difflib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
+from nodeplug._lib.kube.objects import CLASS_PREFIX
+from nodeplug._text import count, first_few
 from nodeplug.doctor.facts import Facts, RequestFit, Supply
 from nodeplug.doctor.messages import explain
 from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import node, wording
 from nodeplug.doctor.rules.lifecycle import StuckPod
 from nodeplug.doctor.rules.rule import Symptom, Symptoms, pod_rule, rule
-from nodeplug.kube.objects import CLASS_PREFIX
-from nodeplug.model.text import count, first_few
 
 _MOST_NAMES = 20  # for each namespace; each is compared with everything on offer
 

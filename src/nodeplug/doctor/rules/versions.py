@@ -2,13 +2,13 @@
 
 import re
 
+from nodeplug._lib.host.layout import KUBELET_SOCKET
+from nodeplug._lib.kube import releases
 from nodeplug.doctor import distributions
 from nodeplug.doctor.facts import DRA_GATE, Facts, KubeletFact, Socket
 from nodeplug.doctor.report import some
 from nodeplug.doctor.rules import lifecycle, node
 from nodeplug.doctor.rules.rule import Symptom, Symptoms, rule
-from nodeplug.host.layout import KUBELET_SOCKET
-from nodeplug.kube import releases
 
 _ISSUES = "https://github.com/kubernetes/kubernetes/issues"
 

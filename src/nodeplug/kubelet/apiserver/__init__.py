@@ -5,8 +5,8 @@ gives its body the shape that `schema` describes, and `validation` judges it. It
 directory. Its validation shares no limit with the SDK, which it judges.
 """
 
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.objects import Object
 from nodeplug.kubelet.apiserver.base import ApiServer, Change
 from nodeplug.kubelet.apiserver.embedded import EmbeddedApiServer
 from nodeplug.kubelet.apiserver.real import RealApiServer

@@ -22,9 +22,9 @@ from typing import NamedTuple, Self
 import msgspec
 import trustme
 
-from nodeplug.host.files import write_atomically
-from nodeplug.kube.objects import Object
-from nodeplug.kube.releases import DEFAULT_MINOR
+from nodeplug._lib.host.files import write_atomically
+from nodeplug._lib.kube.objects import Object
+from nodeplug._lib.kube.releases import DEFAULT_MINOR
 from nodeplug.kubelet.apiserver.http import HOST
 from nodeplug.kubelet.apiserver.schema import Features, Kind, not_served, refusal
 

@@ -20,10 +20,10 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from msgspec import Raw
 
-from nodeplug.kube import opaque
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object
-from nodeplug.kube.quantity import format_quantity, parse_quantity
+from nodeplug._lib.kube import opaque
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.objects import Object
+from nodeplug._lib.kube.quantity import format_quantity, parse_quantity
 from nodeplug.kubelet.apiserver.schema import PLAIN, Field, Schema, refusal
 
 _T = TypeVar("_T")

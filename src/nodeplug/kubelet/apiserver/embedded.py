@@ -10,9 +10,10 @@ import ssl
 from collections import deque
 from collections.abc import Iterable
 
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.manifests import title
-from nodeplug.kube.objects import Object, at, list_at
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.manifests import title
+from nodeplug._lib.kube.objects import Object, at, list_at
+from nodeplug.errors import ConfigError, ServeError
 from nodeplug.kubelet.apiserver.base import ApiServer, Change, Objects, namespace_of
 from nodeplug.kubelet.apiserver.codec import as_python
 from nodeplug.kubelet.apiserver.http import HttpServer
@@ -33,7 +34,6 @@ from nodeplug.kubelet.apiserver.schema import (
     not_served,
     refusal,
 )
-from nodeplug.model.errors import ConfigError, ServeError
 
 DEFINITION = "CustomResourceDefinition"
 _NAMESPACED = ("Pod", "Secret", "Service", "ServiceAccount", "DaemonSet", "Deployment", "Lease")

@@ -15,16 +15,16 @@ import subprocess
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nodeplug.host.files import remove, write_atomically
-from nodeplug.host.process import Child
-from nodeplug.kube import releases
-from nodeplug.kube.conversion import GROUP
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object, metadata
-from nodeplug.kube.releases import minor_of
+from nodeplug._lib.host.files import remove, write_atomically
+from nodeplug._lib.host.process import Child
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.conversion import GROUP
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.objects import Object, metadata
+from nodeplug._lib.kube.releases import minor_of
+from nodeplug.errors import ConfigError, ServeError
 from nodeplug.kubelet.apiserver.base import ApiServer, Change, Objects, namespace_of
 from nodeplug.kubelet.apiserver.schema import Features, Kind
-from nodeplug.model.errors import ConfigError, ServeError
 
 _FIX = (
     "put etcd and kube-apiserver on PATH, or name their directory in KUBEBUILDER_ASSETS, "
@@ -85,7 +85,7 @@ class ServerProgram:
 
 
 if TYPE_CHECKING:
-    from nodeplug.kube.client import ApiClient, Collection
+    from nodeplug._lib.kube.client import ApiClient, Collection
 
 
 class RealApiServer(ApiServer):
@@ -179,7 +179,7 @@ class RealApiServer(ApiServer):
             await namespaces.patch(name, body)
 
     async def _start(self) -> None:
-        from nodeplug.kube.client import ApiClient  # slow to import
+        from nodeplug._lib.kube.client import ApiClient  # slow to import
 
         etcd, server = (ServerProgram(name, self._directory) for name in ("etcd", "kube-apiserver"))
         if not self.port:

@@ -17,9 +17,9 @@ from typing import Any
 
 import jsonpatch
 
-from nodeplug.kube.conversion import to_v1
-from nodeplug.kube.objects import Object, at
-from nodeplug.kube.releases import SELECTS_SLICES_BY_POOL
+from nodeplug._lib.kube.conversion import to_v1
+from nodeplug._lib.kube.objects import Object, at
+from nodeplug._lib.kube.releases import SELECTS_SLICES_BY_POOL
 from nodeplug.kubelet.apiserver import validation
 from nodeplug.kubelet.apiserver.codec import Canonicalizer, timestamp
 from nodeplug.kubelet.apiserver.schema import (

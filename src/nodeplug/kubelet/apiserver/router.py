@@ -21,11 +21,11 @@ from urllib.parse import parse_qsl, unquote
 import msgspec
 import yaml
 
-from nodeplug.host import text, yaml_loader
-from nodeplug.kube import opaque
-from nodeplug.kube.conversion import from_v1
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object
+from nodeplug._lib.host import text, yaml_loader
+from nodeplug._lib.kube import opaque
+from nodeplug._lib.kube.conversion import from_v1
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.objects import Object
 from nodeplug.kubelet.apiserver import codec
 from nodeplug.kubelet.apiserver.codec import Canonicalizer
 from nodeplug.kubelet.apiserver.http import MAX_BODY, HttpRequest, Response

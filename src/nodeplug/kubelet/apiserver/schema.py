@@ -17,11 +17,11 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
-from nodeplug.kube import releases
-from nodeplug.kube.conversion import GROUP
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object
-from nodeplug.model.errors import ConfigError
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.conversion import GROUP
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.objects import Object
+from nodeplug.errors import ConfigError
 
 PLAIN = "Plain"  # the schema of a kind whose fields are kept as they come
 

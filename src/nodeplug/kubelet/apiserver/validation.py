@@ -12,9 +12,9 @@ from typing import Any
 
 from msgspec import Raw
 
-from nodeplug.kube import releases
-from nodeplug.kube.objects import Object
-from nodeplug.kube.quantity import parse_quantity
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.objects import Object
+from nodeplug._lib.kube.quantity import parse_quantity
 from nodeplug.kubelet.apiserver import codec
 
 Problems = Iterator[str]

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from nodeplug.host.files import write_atomically
-from nodeplug.kube import checkpoints
-from nodeplug.kube.checkpoints import DeviceCheckpoint, DeviceData, HeldClaim
-from nodeplug.model.errors import ConfigError
+from nodeplug._lib.host.files import write_atomically
+from nodeplug._lib.kube import checkpoints
+from nodeplug._lib.kube.checkpoints import DeviceCheckpoint, DeviceData, HeldClaim
+from nodeplug.errors import ConfigError
 
 
 def save_devices(path: Path, data: DeviceData) -> None:

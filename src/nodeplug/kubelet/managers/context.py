@@ -13,19 +13,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nodeplug.host import layout
-from nodeplug.host.clock import Clock
-from nodeplug.kube.releases import Release
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.clock import Clock
+from nodeplug._lib.kube.releases import Release
+from nodeplug._lib.wire import sockets
+from nodeplug._lib.wire.client import RpcClient
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.methods import Request, Response, Stream, Unary
 from nodeplug.kubelet.apiserver import ApiServer
 from nodeplug.kubelet.errors import Failure
 from nodeplug.kubelet.journal import Journal
 from nodeplug.kubelet.pods import Pod
 from nodeplug.kubelet.runtime.cri import CriRuntime
 from nodeplug.kubelet.runtime.nri import NriRuntime
-from nodeplug.wire import sockets
-from nodeplug.wire.client import RpcClient
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.methods import Request, Response, Stream, Unary
 
 T = TypeVar("T")
 DIAL_SECONDS = 10

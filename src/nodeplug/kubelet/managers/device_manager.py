@@ -9,17 +9,17 @@ then go to a second pod (kubernetes#137534).
 import contextlib
 from collections.abc import Callable, Collection, Iterator
 
-from nodeplug.host import layout
-from nodeplug.kube import releases
-from nodeplug.kube.checkpoints import NO_NUMA_NODE, Assignment, DeviceData
+from nodeplug._lib.host import layout
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.checkpoints import NO_NUMA_NODE, Assignment, DeviceData
+from nodeplug._lib.wire.errors import RpcError
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as pb
+from nodeplug._lib.wire.methods import ALLOCATE, GET_PREFERRED_ALLOCATION, PRE_START_CONTAINER
 from nodeplug.kubelet.errors import Failure
 from nodeplug.kubelet.managers import checkpoints
 from nodeplug.kubelet.managers.context import KubeletContext
 from nodeplug.kubelet.managers.device_plugins import DevicePlugins, ResourceState
 from nodeplug.kubelet.pods import Container, Pod
-from nodeplug.wire.errors import RpcError
-from nodeplug.wire.messages import deviceplugin_pb2 as pb
-from nodeplug.wire.methods import ALLOCATE, GET_PREFERRED_ALLOCATION, PRE_START_CONTAINER
 
 _PRE_START_SECONDS = 30
 

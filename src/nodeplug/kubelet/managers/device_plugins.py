@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nodeplug.kube import releases
+from nodeplug._lib.kube import releases
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.messages import deviceplugin_pb2 as pb
+from nodeplug._lib.wire.methods import DEVICE_PLUGIN_VERSION, GET_OPTIONS, HEALTHY, LIST_AND_WATCH
+from nodeplug._names import resource_name_problem
 from nodeplug.kubelet.errors import Failure, quoted, quoted_list
 from nodeplug.kubelet.managers.context import KubeletContext, PluginConnection
-from nodeplug.model.names import resource_name_problem
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.messages import deviceplugin_pb2 as pb
-from nodeplug.wire.methods import DEVICE_PLUGIN_VERSION, GET_OPTIONS, HEALTHY, LIST_AND_WATCH
 
 _GRACE_SECONDS = 300  # for which a resource outlives its plugin
 

@@ -7,10 +7,13 @@ Only a claim's last pod causes one, and a periodic reconcile covers pods that we
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nodeplug.host import layout
-from nodeplug.kube import releases
-from nodeplug.kube.checkpoints import DriverDevices, HeldClaim, PreparedDevice
-from nodeplug.kube.objects import allocation_results, at, list_at, metadata
+from nodeplug._lib.host import layout
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.checkpoints import DriverDevices, HeldClaim, PreparedDevice
+from nodeplug._lib.kube.objects import allocation_results, at, list_at, metadata
+from nodeplug._lib.wire.errors import RpcError
+from nodeplug._lib.wire.messages import dra_pb2 as pb
+from nodeplug._lib.wire.methods import PREPARE, UNPREPARE, Unary
 from nodeplug.kubelet.apiserver import ApiError, ApiServer
 from nodeplug.kubelet.claims import Claim
 from nodeplug.kubelet.errors import Failure
@@ -18,9 +21,6 @@ from nodeplug.kubelet.managers import checkpoints
 from nodeplug.kubelet.managers.context import KubeletContext
 from nodeplug.kubelet.managers.dra_plugins import DraPlugins, Endpoint
 from nodeplug.kubelet.pods import Container, Pod
-from nodeplug.wire.errors import RpcError
-from nodeplug.wire.messages import dra_pb2 as pb
-from nodeplug.wire.methods import PREPARE, UNPREPARE, Unary
 
 _RECONCILE_SECONDS = 60
 

@@ -12,16 +12,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nodeplug.host.clock import Clock
-from nodeplug.kube import releases
+from nodeplug._lib.host.clock import Clock
+from nodeplug._lib.kube import releases
+from nodeplug._lib.wire import sockets
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.messages import health_pb2 as pb
+from nodeplug._lib.wire.methods import PREPARE, WATCH_HEALTH, Request, Response, Unary
+from nodeplug._names import is_dns_subdomain
 from nodeplug.kubelet.apiserver import ApiError
 from nodeplug.kubelet.errors import Failure, quoted_list
 from nodeplug.kubelet.managers.context import KubeletContext, PluginConnection
-from nodeplug.model.names import is_dns_subdomain
-from nodeplug.wire import sockets
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.messages import health_pb2 as pb
-from nodeplug.wire.methods import PREPARE, WATCH_HEALTH, Request, Response, Unary
 
 _FRESH_SECONDS = 30
 _WORDS: dict[int, str] = {pb.HEALTHY: "Healthy", pb.UNHEALTHY: "Unhealthy"}

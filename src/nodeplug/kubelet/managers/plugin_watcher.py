@@ -12,16 +12,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from nodeplug.host import layout
-from nodeplug.host.events import FileEvents
-from nodeplug.kube import releases
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.events import FileEvents
+from nodeplug._lib.kube import releases
+from nodeplug._lib.wire import sockets
+from nodeplug._lib.wire.errors import RpcError
+from nodeplug._lib.wire.messages import registration_pb2 as pb
+from nodeplug._lib.wire.methods import GET_INFO, NOTIFY_REGISTRATION_STATUS
+from nodeplug._text import encodable
 from nodeplug.kubelet.errors import Failure
 from nodeplug.kubelet.managers.context import KubeletContext, PluginConnection
-from nodeplug.model.text import encodable
-from nodeplug.wire import sockets
-from nodeplug.wire.errors import RpcError
-from nodeplug.wire.messages import registration_pb2 as pb
-from nodeplug.wire.methods import GET_INFO, NOTIFY_REGISTRATION_STATUS
 
 _GET_INFO_SECONDS = 1
 _NOTIFY_SECONDS = 5

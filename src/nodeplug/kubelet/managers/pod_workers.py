@@ -7,7 +7,7 @@ unprepares the claims.
 
 import asyncio
 
-from nodeplug.kube import releases
+from nodeplug._lib.kube import releases
 from nodeplug.kubelet.errors import Failure
 from nodeplug.kubelet.managers.context import KubeletContext
 from nodeplug.kubelet.managers.device_manager import DeviceManager

@@ -9,10 +9,19 @@ import contextlib
 from collections.abc import Collection
 from pathlib import Path
 
-from nodeplug.host import layout
-from nodeplug.host.files import remove
-from nodeplug.kube import releases
-from nodeplug.kube.checkpoints import NO_NUMA_NODE
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.files import remove
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.checkpoints import NO_NUMA_NODE
+from nodeplug._lib.wire import server, sockets
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.messages import podresources_pb2 as pb
+from nodeplug._lib.wire.methods import (
+    GET_ALLOCATABLE_RESOURCES,
+    GET_POD_RESOURCES,
+    LIST_POD_RESOURCES,
+    REGISTER,
+)
 from nodeplug.kubelet.apiserver import ApiError, ApiServer
 from nodeplug.kubelet.managers.context import KubeletContext
 from nodeplug.kubelet.managers.device_manager import DeviceManager
@@ -20,15 +29,6 @@ from nodeplug.kubelet.managers.dra_manager import DraManager
 from nodeplug.kubelet.managers.plugin_watcher import Handler, PluginWatcher
 from nodeplug.kubelet.managers.pod_workers import PodWorkers
 from nodeplug.kubelet.pods import Container, Pod
-from nodeplug.wire import server, sockets
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.messages import podresources_pb2 as pb
-from nodeplug.wire.methods import (
-    GET_ALLOCATABLE_RESOURCES,
-    GET_POD_RESOURCES,
-    LIST_POD_RESOURCES,
-    REGISTER,
-)
 
 _STATUS_RETRY_SECONDS = 10
 _NOTICE_SECONDS = 1

@@ -10,19 +10,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
-from nodeplug.cdi.registry import Registry, host_directories
-from nodeplug.cdi.spec import ContainerEdits
-from nodeplug.host import layout
-from nodeplug.kube import releases
-from nodeplug.kube.checkpoints import Assignment, PreparedDevice
+from nodeplug._lib.cdi.registry import Registry, host_directories
+from nodeplug._lib.cdi.spec import ContainerEdits
+from nodeplug._lib.host import layout
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.checkpoints import Assignment, PreparedDevice
+from nodeplug._lib.wire import methods, server
+from nodeplug._lib.wire.cri import POD_UID_LABEL
+from nodeplug._lib.wire.messages import cri_pb2 as pb
+from nodeplug._lib.wire.messages import deviceplugin_pb2
+from nodeplug.errors import NodeplugError
 from nodeplug.kubelet.errors import Failure
 from nodeplug.kubelet.pods import ContainerState, Pod
-from nodeplug.model.devices import DeviceNode, Hook, Mount, Stage
-from nodeplug.model.errors import NodeplugError
-from nodeplug.wire import methods, server
-from nodeplug.wire.cri import POD_UID_LABEL
-from nodeplug.wire.messages import cri_pb2 as pb
-from nodeplug.wire.messages import deviceplugin_pb2
+from nodeplug.model import DeviceNode, Hook, Mount, Stage
 
 _CDI_FAILED = "failed to create containerd container: CDI device injection failed"
 _OF_EVERY_MOUNT = ("", "bind", "rbind", "rprivate", "ro", "rw")

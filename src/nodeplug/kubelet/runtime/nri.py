@@ -14,18 +14,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeplug.host import layout
-from nodeplug.host.clock import Clock
-from nodeplug.host.files import remove
-from nodeplug.host.procfs import PROC
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.clock import Clock
+from nodeplug._lib.host.files import remove
+from nodeplug._lib.host.procfs import PROC
+from nodeplug._lib.wire import nri
+from nodeplug._lib.wire.errors import Code, RpcError
+from nodeplug._lib.wire.messages import nri_pb2 as pb
+from nodeplug._lib.wire.methods import Request, Response, Unary
+from nodeplug._lib.wire.ttrpc import Disconnected, TtrpcPeer
 from nodeplug.kubelet.errors import Failure
 from nodeplug.kubelet.journal import Journal
 from nodeplug.kubelet.pods import Pod
-from nodeplug.wire import nri
-from nodeplug.wire.errors import Code, RpcError
-from nodeplug.wire.messages import nri_pb2 as pb
-from nodeplug.wire.methods import Request, Response, Unary
-from nodeplug.wire.ttrpc import Disconnected, TtrpcPeer
 
 _CLONE_NEWNET = 0x40000000
 _PODS_PER_MESSAGE = 100

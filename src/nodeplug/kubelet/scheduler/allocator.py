@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from nodeplug.kube.objects import (
+from nodeplug._lib.kube.objects import (
     AllocationResult,
     Object,
     SliceSpec,
@@ -22,9 +22,10 @@ from nodeplug.kube.objects import (
     is_tolerated,
     list_at,
 )
-from nodeplug.kube.quantity import format_quantity, parse_quantity
-from nodeplug.kube.releases import DEFAULT_MINOR, REPEATS_SHARED_DEVICES
-from nodeplug.kube.selectors import SelectorError
+from nodeplug._lib.kube.quantity import format_quantity, parse_quantity
+from nodeplug._lib.kube.releases import DEFAULT_MINOR, REPEATS_SHARED_DEVICES
+from nodeplug._lib.kube.selectors import SelectorError
+from nodeplug._text import count
 from nodeplug.kubelet.claims import (
     Claim,
     PublishedDevice,
@@ -39,7 +40,6 @@ from nodeplug.kubelet.scheduler.requests import (
     Unallocatable,
     concerns,
 )
-from nodeplug.model.text import count
 
 _Key = tuple[str, ...]
 _MAX_STEPS = 20_000  # a search that backtracks for longer has no answer worth the wait

@@ -10,19 +10,19 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-from nodeplug.kube import releases
-from nodeplug.kube.conversion import GROUP, VERSIONS
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.manifests import title
-from nodeplug.kube.objects import CLASS_PREFIX, Object, at, list_at
-from nodeplug.kube.quantity import parse_quantity
-from nodeplug.kube.selectors import SelectorError, compile_selector
+from nodeplug._lib.kube import releases
+from nodeplug._lib.kube.conversion import GROUP, VERSIONS
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.manifests import title
+from nodeplug._lib.kube.objects import CLASS_PREFIX, Object, at, list_at
+from nodeplug._lib.kube.quantity import parse_quantity
+from nodeplug._lib.kube.selectors import SelectorError, compile_selector
+from nodeplug._names import is_dns_label, is_dns_subdomain, resource_name_problem
+from nodeplug.errors import ConfigError
 from nodeplug.kubelet.apiserver.codec import Canonicalizer, as_python
 from nodeplug.kubelet.apiserver.registry import ObjectRegistry, Store
 from nodeplug.kubelet.apiserver.schema import CLAIM, CLASS, Features, Kind, schema
 from nodeplug.kubelet.apiserver.validation import alternatives
-from nodeplug.model.errors import ConfigError
-from nodeplug.model.names import is_dns_label, is_dns_subdomain, resource_name_problem
 
 T = TypeVar("T")
 

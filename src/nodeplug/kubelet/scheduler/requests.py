@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nodeplug.kube.objects import AllocationResult, Object, at, list_at
-from nodeplug.kube.selectors import compile_selector
+from nodeplug._lib.kube.objects import AllocationResult, Object, at, list_at
+from nodeplug._lib.kube.selectors import compile_selector
+from nodeplug._names import dra_name, full_name
+from nodeplug._text import first_few
+from nodeplug.errors import NodeplugError
 from nodeplug.kubelet.claims import PublishedDevice, Request, opaque_config
-from nodeplug.model.errors import NodeplugError
-from nodeplug.model.names import dra_name, full_name
-from nodeplug.model.text import first_few
 
 
 class Unallocatable(NodeplugError):

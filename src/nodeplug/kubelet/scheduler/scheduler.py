@@ -8,7 +8,8 @@ import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from nodeplug.kube.objects import Object, at, list_at, metadata, slice_spec
+from nodeplug._lib.kube.objects import Object, at, list_at, metadata, slice_spec
+from nodeplug.errors import ConfigError
 from nodeplug.kubelet.apiserver import ApiError, ApiServer
 from nodeplug.kubelet.claims import (
     Claim,
@@ -27,7 +28,6 @@ from nodeplug.kubelet.scheduler.requests import (
     spec_of_claim,
     spec_of_requests,
 )
-from nodeplug.model.errors import ConfigError
 
 _KIND = "ResourceClaim"
 

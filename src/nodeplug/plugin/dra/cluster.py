@@ -2,12 +2,12 @@
 
 import asyncio
 
-from nodeplug.kube.client import ApiClient, Collection, resource_version
-from nodeplug.kube.conversion import GROUP
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object
-from nodeplug.kube.releases import server_minor
-from nodeplug.model.errors import ConfigError
+from nodeplug._lib.kube.client import ApiClient, Collection, resource_version
+from nodeplug._lib.kube.conversion import GROUP
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.objects import Object
+from nodeplug._lib.kube.releases import server_minor
+from nodeplug.errors import ConfigError
 
 
 class Cluster:

@@ -4,13 +4,13 @@ import time
 from collections.abc import AsyncGenerator
 from typing import NoReturn
 
-from nodeplug.host.tasks import Broadcast
+from nodeplug._lib.host.tasks import Broadcast
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.messages import health_pb2 as health
+from nodeplug._lib.wire.server import Route, stream
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.dra.slices.pool import devices_by_name
-from nodeplug.wire import methods
-from nodeplug.wire.messages import health_pb2 as health
-from nodeplug.wire.server import Route, stream
 
 _RESEND_SECONDS = 10
 _MAX_MESSAGE_LENGTH = 1024  # the kubelet cuts it there

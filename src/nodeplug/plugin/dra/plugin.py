@@ -4,16 +4,18 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeAlias
 
-from nodeplug.host import layout
-from nodeplug.host.files import ensure_writable
-from nodeplug.kube.client import ApiClient
-from nodeplug.model.errors import ConfigError, DriverError, Reason
-from nodeplug.model.names import is_dns_subdomain
+from nodeplug._lib.host import layout
+from nodeplug._lib.host.files import ensure_writable
+from nodeplug._lib.kube.client import ApiClient
+from nodeplug._lib.wire import methods
+from nodeplug._names import is_dns_subdomain
+from nodeplug.driver import Driver
+from nodeplug.errors import ConfigError, DriverError, Reason
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra import registration
 from nodeplug.plugin.dra.claims.config import ConfigSchema
 from nodeplug.plugin.dra.claims.janitor import Janitor
-from nodeplug.plugin.dra.claims.jobs import Claims, follow_redirects
+from nodeplug.plugin.dra.claims.operations import Claims, follow_redirects
 from nodeplug.plugin.dra.claims.service import Service
 from nodeplug.plugin.dra.claims.specs import SpecFiles
 from nodeplug.plugin.dra.claims.status_writer import StatusWriter
@@ -21,11 +23,9 @@ from nodeplug.plugin.dra.cluster import Cluster
 from nodeplug.plugin.dra.health import HealthStreams
 from nodeplug.plugin.dra.slices import publisher
 from nodeplug.plugin.dra.slices.pool import screen_pool
-from nodeplug.plugin.hooks.driver import Driver
 from nodeplug.plugin.observe.writable import require_writable
-from nodeplug.plugin.served_sockets import fresh_socket_path
 from nodeplug.plugin.snapshot import Offer, Snapshot
-from nodeplug.wire import methods
+from nodeplug.plugin.sockets import fresh_socket_path
 
 Task: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
 

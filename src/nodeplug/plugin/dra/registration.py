@@ -7,18 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from nodeplug.host.events import FileEvents
-from nodeplug.host.files import remove
-from nodeplug.kube.objects import at
-from nodeplug.kube.releases import DEFAULT_MINOR, KEEPS_SEVERAL_ENDPOINTS, minor_of
-from nodeplug.model.errors import NodeplugError, Reason, with_fix
+from nodeplug._lib.host.events import FileEvents
+from nodeplug._lib.host.files import remove
+from nodeplug._lib.kube.objects import at
+from nodeplug._lib.kube.releases import DEFAULT_MINOR, KEEPS_SEVERAL_ENDPOINTS, minor_of
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.messages import registration_pb2 as registration
+from nodeplug._lib.wire.server import Route, unary
+from nodeplug.errors import NodeplugError, Reason, with_fix
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.cluster import Cluster
 from nodeplug.plugin.observe.status import refusal
-from nodeplug.plugin.served_sockets import remove_dead_sockets
-from nodeplug.wire import methods
-from nodeplug.wire.messages import registration_pb2 as registration
-from nodeplug.wire.server import Route, unary
+from nodeplug.plugin.sockets import remove_dead_sockets
 
 log = logging.getLogger(__name__)
 

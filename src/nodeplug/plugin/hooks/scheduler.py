@@ -12,8 +12,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from nodeplug.model.devices import Device
-from nodeplug.model.names import full_name
+from nodeplug._names import full_name
+from nodeplug.model import Device
 
 Keys: TypeAlias = frozenset[Hashable]
 

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Set
 
-from nodeplug.model.devices import Device
-from nodeplug.model.names import digest
+from nodeplug._names import digest
+from nodeplug.model import Device
 from nodeplug.plugin.advertised import Holders
 from nodeplug.plugin.observe import metrics as names
 from nodeplug.plugin.observe.metrics import Metrics

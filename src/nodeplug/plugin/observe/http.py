@@ -10,13 +10,13 @@ from collections.abc import AsyncIterator, Iterable
 from http import HTTPStatus
 from typing import NoReturn
 
-from nodeplug.host.backlog import Backlog
-from nodeplug.host.files import fix_for
-from nodeplug.model.devices import Device
-from nodeplug.model.errors import ConfigError, with_fix
-from nodeplug.model.text import encodable
+from nodeplug._lib.host.backlog import Backlog
+from nodeplug._lib.host.files import fix_for
+from nodeplug._text import encodable
+from nodeplug.errors import ConfigError, with_fix
+from nodeplug.model import Device
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.hooks.timing import Execution, HookLoop, Threads
+from nodeplug.plugin.hooks.runner import Execution, HookLoop, Threads
 from nodeplug.plugin.observe.gauges import set_gauges, with_public_ids
 from nodeplug.plugin.observe.metrics import READY, STALE, Metric, render_registered
 

@@ -12,8 +12,8 @@ from collections.abc import AsyncIterator, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from nodeplug.host.backlog import Backlog, never_blocks
-from nodeplug.model.errors import ConfigError
+from nodeplug._lib.host.backlog import Backlog, never_blocks
+from nodeplug.errors import ConfigError
 
 LEVELS = {
     "all": logging.DEBUG,

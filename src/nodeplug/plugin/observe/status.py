@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from nodeplug.doctor.messages import explain
-from nodeplug.model.errors import Reason
+from nodeplug.errors import Reason
 
 
 def refusal(whom: str, message: str) -> Reason:

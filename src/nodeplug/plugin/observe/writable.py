@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NoReturn
 
-from nodeplug.host.files import fix_for
-from nodeplug.model.errors import Reason
+from nodeplug._lib.host.files import fix_for
+from nodeplug.errors import Reason
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.snapshot import Offer
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import nodeplug
-from nodeplug.cdi.registry import Registry
-from nodeplug.host import files
+from nodeplug._lib.cdi.registry import Registry
+from nodeplug._lib.host import files
 from nodeplug.kubelet import Container, Request
 from tests.plugin.dra.support import NAME, Lab, Static, device, opaque, result
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import nodeplug
-from nodeplug.cdi.registry import Registry
+from nodeplug._lib.cdi.registry import Registry
 from tests.plugin.dra.support import NAME, Lab, device, result
 
 TOP = "/var/run/kubernetes.io/dra-device-attributes"

@@ -8,7 +8,7 @@ import sys
 import threading
 
 import nodeplug
-from nodeplug.cdi.registry import Registry
+from nodeplug._lib.cdi.registry import Registry
 from nodeplug.plugin.dra.claims import records
 from tests.plugin.dra.support import STORED, Lab, device, result
 

@@ -12,7 +12,7 @@ from nodeplug.kubelet.apiserver.validation import slice_problems
 from nodeplug.plugin.dra.slices.compare import dropped_fields
 from nodeplug.plugin.dra.slices.plan import Owner, is_complete, plan_slices
 from nodeplug.plugin.dra.slices.pool import pool_of
-from nodeplug.plugin.runner import check_snapshot
+from nodeplug.plugin.server import check_snapshot
 from nodeplug.plugin.snapshot import take_snapshot
 from tests.plugin.dra.support import NAME, Static
 

@@ -12,11 +12,11 @@ import msgspec
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 
-from nodeplug.kube.objects import Object
-from nodeplug.model.errors import DriverError, NodeplugError
+from nodeplug._lib.kube.objects import Object
+from nodeplug._lib.wire.messages import claim_pb2 as pb
+from nodeplug.errors import DriverError, NodeplugError
 from nodeplug.plugin.dra.claims.records import Record
 from nodeplug.plugin.dra.claims.transitions import identities
-from nodeplug.wire.messages import claim_pb2 as pb
 
 
 class _Condition(msgspec.Struct, rename="camel"):

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from nodeplug.kube import opaque
-from nodeplug.model.errors import DriverError, NodeplugError, PrepareError
+from nodeplug._lib.kube import opaque
+from nodeplug.errors import DriverError, NodeplugError, PrepareError
 
 _OBJECT_TYPES = (inspect.StructType, inspect.DataclassType, inspect.TypedDictType)
 _SEQUENCE_TYPES = (inspect.ListType, inspect.SetType, inspect.FrozenSetType, inspect.VarTupleType)

@@ -8,11 +8,11 @@ import random
 from dataclasses import replace
 from typing import NoReturn
 
-from nodeplug.host.events import Removals
-from nodeplug.kube.errors import ApiError
-from nodeplug.model.errors import NodeplugError
+from nodeplug._lib.host.events import Removals
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug.errors import NodeplugError
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.dra.claims.jobs import Claims
+from nodeplug.plugin.dra.claims.operations import Claims
 from nodeplug.plugin.dra.claims.records import Record
 from nodeplug.plugin.dra.claims.specs import SpecFiles
 from nodeplug.plugin.dra.claims.store import ClaimStore

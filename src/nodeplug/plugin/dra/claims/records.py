@@ -11,12 +11,12 @@ from typing import Any, Literal, TypeAlias, cast
 
 import msgspec
 
-from nodeplug.cdi.spec import CdiError, ContainerEdits, Spec, validate
-from nodeplug.kube import opaque
-from nodeplug.kube.objects import Object
-from nodeplug.model.devices import Allocation, Attribute, Device, DeviceNode, Mount, Scalar, Version
-from nodeplug.model.errors import DriverError, PrepareError
-from nodeplug.model.names import dra_name
+from nodeplug._lib.cdi.spec import CdiError, ContainerEdits, Spec, validate
+from nodeplug._lib.kube import opaque
+from nodeplug._lib.kube.objects import Object
+from nodeplug._names import dra_name
+from nodeplug.errors import DriverError, PrepareError
+from nodeplug.model import Allocation, Attribute, Device, DeviceNode, Mount, Scalar, Version
 from nodeplug.plugin.advertised import consumption
 
 VERSION = 1

@@ -21,25 +21,25 @@ from pathlib import Path
 import msgspec
 from msgspec import structs
 
-from nodeplug.cdi.registry import Registry
-from nodeplug.host import files, layout
-from nodeplug.host.locks import is_marked
-from nodeplug.host.procfs import PROC
-from nodeplug.kube.checkpoints import PreparedDevice, decode_claims
-from nodeplug.kube.objects import Object
-from nodeplug.model.devices import Allocation, Device
-from nodeplug.model.errors import NodeplugError, PrepareError, Reason
-from nodeplug.model.names import is_dns_label
+from nodeplug._lib.cdi.registry import Registry
+from nodeplug._lib.host import files, layout
+from nodeplug._lib.host.locks import is_marked
+from nodeplug._lib.host.procfs import PROC
+from nodeplug._lib.kube.checkpoints import PreparedDevice, decode_claims
+from nodeplug._lib.kube.objects import Object
+from nodeplug._lib.wire import pod_resources
+from nodeplug._lib.wire.errors import RpcError
+from nodeplug._names import is_dns_label
+from nodeplug.driver import Driver
+from nodeplug.errors import NodeplugError, PrepareError, Reason
+from nodeplug.model import Allocation, Device
 from nodeplug.plugin.container_runtime import ContainerRuntime
 from nodeplug.plugin.dra.claims import transitions
 from nodeplug.plugin.dra.claims.config import ConfigSchema, InvalidConfig
 from nodeplug.plugin.dra.claims.records import Record, allocation_of, is_uid
 from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.holds import CLAIM_SPEC, Hold
-from nodeplug.plugin.hooks.driver import Driver
 from nodeplug.plugin.settings import Settings
-from nodeplug.wire import pod_resources
-from nodeplug.wire.errors import RpcError
 
 log = logging.getLogger(__name__)
 

@@ -6,22 +6,22 @@ from collections.abc import Awaitable
 from dataclasses import replace
 from typing import TypeVar
 
-from nodeplug.host.backoff import Backoff
-from nodeplug.kube.errors import ApiError
-from nodeplug.model.errors import NodeplugError, PrepareError
-from nodeplug.model.names import is_dns_label, is_dns_subdomain
-from nodeplug.model.text import encodable
+from nodeplug._lib.host.backoff import Backoff
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.wire import methods
+from nodeplug._lib.wire.messages import dra_pb2 as dra
+from nodeplug._lib.wire.server import Route, unary
+from nodeplug._names import is_dns_label, is_dns_subdomain
+from nodeplug._text import encodable
+from nodeplug.errors import NodeplugError, PrepareError
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims.janitor import Janitor, still_runs
-from nodeplug.plugin.dra.claims.jobs import Claims, log_failure
+from nodeplug.plugin.dra.claims.operations import Claims, log_failure
 from nodeplug.plugin.dra.claims.records import Record, check_uid
 from nodeplug.plugin.dra.claims.status_writer import StatusWriter
 from nodeplug.plugin.dra.claims.transitions import Held, trimmed
 from nodeplug.plugin.dra.cluster import Cluster
 from nodeplug.plugin.observe.metrics import CLAIM_CALLS
-from nodeplug.wire import methods
-from nodeplug.wire.messages import dra_pb2 as dra
-from nodeplug.wire.server import Route, unary
 
 T = TypeVar("T")
 

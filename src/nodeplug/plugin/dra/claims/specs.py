@@ -11,10 +11,12 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from nodeplug.cdi import spec as cdi
-from nodeplug.host import files
-from nodeplug.kube.objects import Object
-from nodeplug.model.devices import (
+from nodeplug._lib.cdi import spec as cdi
+from nodeplug._lib.host import files
+from nodeplug._lib.kube.objects import Object
+from nodeplug._names import digest, is_dns_label
+from nodeplug.errors import PrepareError, with_fix
+from nodeplug.model import (
     NO_EDITS,
     Device,
     DeviceNode,
@@ -25,8 +27,6 @@ from nodeplug.model.devices import (
     merge,
     refuse_collisions,
 )
-from nodeplug.model.errors import PrepareError, with_fix
-from nodeplug.model.names import digest, is_dns_label
 from nodeplug.plugin import replug
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims.records import Grant, Record, StoredRequest, is_uid

@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from nodeplug.host.backoff import Backoff
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.status_entries import checked_status
-from nodeplug.model.errors import NodeplugError, with_fix
+from nodeplug._lib.host.backoff import Backoff
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.status_entries import checked_status
+from nodeplug.errors import NodeplugError, with_fix
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.dra.claims.jobs import Claims
+from nodeplug.plugin.dra.claims.operations import Claims
 from nodeplug.plugin.dra.claims.records import Record
 from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.dra.claims.transitions import with_updates

@@ -19,9 +19,9 @@ from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from nodeplug.host import files
-from nodeplug.host.locks import RangeLocks
-from nodeplug.model.names import dra_name
+from nodeplug._lib.host import files
+from nodeplug._lib.host.locks import RangeLocks
+from nodeplug._names import dra_name
 from nodeplug.plugin.dra.claims import records
 from nodeplug.plugin.dra.claims.records import Record
 

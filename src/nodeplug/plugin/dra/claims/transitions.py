@@ -14,12 +14,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from nodeplug.kube import opaque
-from nodeplug.kube.objects import Object, at, list_at
-from nodeplug.kube.status_entries import merged
-from nodeplug.model.devices import Device
-from nodeplug.model.errors import PrepareError, Reason
-from nodeplug.model.names import is_dns_label
+from nodeplug._lib.kube import opaque
+from nodeplug._lib.kube.objects import Object, at, list_at
+from nodeplug._lib.kube.status_entries import merged
+from nodeplug._names import is_dns_label
+from nodeplug.errors import PrepareError, Reason
+from nodeplug.model import Device
 from nodeplug.plugin.dra.claims.records import (
     NO_CONFIG,
     VERSION,

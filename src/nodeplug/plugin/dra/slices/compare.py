@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from nodeplug.kube.objects import Object
-from nodeplug.kube.quantity import parse_quantity
+from nodeplug._lib.kube.objects import Object
+from nodeplug._lib.kube.quantity import parse_quantity
 
 _QUANTITIES_BELOW = {"capacity", "counters"}
 _GATES = {

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from nodeplug.kube.objects import Object
-from nodeplug.kube.quantity import parse_quantity
-from nodeplug.kube.releases import (
+from nodeplug._lib.kube.objects import Object
+from nodeplug._lib.kube.quantity import parse_quantity
+from nodeplug._lib.kube.releases import (
     HAS_LIST_ATTRIBUTES,
     MORE_TAINTS,
     SEPARATES_COUNTER_SETS,
     VERSIONS_FIT_64_BITS,
 )
-from nodeplug.model.devices import Attribute, CounterSet, Device, Scalar, Version
-from nodeplug.model.errors import DriverError
-from nodeplug.model.names import dra_name, is_dns_label, is_dns_subdomain
+from nodeplug._names import dra_name, is_dns_label, is_dns_subdomain
+from nodeplug.errors import DriverError
+from nodeplug.model import Attribute, CounterSet, Device, Scalar, Version
 from nodeplug.plugin.dra.slices.compare import has_lists
 
 MAX_COUNTERS = 32

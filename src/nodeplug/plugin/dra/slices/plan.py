@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from nodeplug.kube.conversion import GROUP
-from nodeplug.kube.objects import Object, list_at, membership, metadata
-from nodeplug.model.names import digest
+from nodeplug._lib.kube.conversion import GROUP
+from nodeplug._lib.kube.objects import Object, list_at, membership, metadata
+from nodeplug._names import digest
 from nodeplug.plugin.dra.slices.compare import keep_taint_times, same
 from nodeplug.plugin.dra.slices.pool import Bundle, Load, Pool, natural_order
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from nodeplug.kube.objects import Object
-from nodeplug.kube.releases import HAS_LIST_ATTRIBUTES, SEPARATES_COUNTER_SETS
-from nodeplug.model.devices import Device
-from nodeplug.model.errors import DriverError, Reason
-from nodeplug.model.names import dra_name
+from nodeplug._lib.kube.objects import Object
+from nodeplug._lib.kube.releases import HAS_LIST_ATTRIBUTES, SEPARATES_COUNTER_SETS
+from nodeplug._names import dra_name
+from nodeplug.errors import DriverError, Reason
+from nodeplug.model import Device
 from nodeplug.plugin.dra.slices.compare import has_lists
 from nodeplug.plugin.dra.slices.entries import MAX_COUNTERS, counter_set_entry, device_entry
 from nodeplug.plugin.snapshot import Offer, Snapshot, invalid, keep_back

@@ -10,13 +10,13 @@ from collections import deque
 from pathlib import Path
 from typing import Literal, NamedTuple, NoReturn, TypeAlias, assert_never
 
-from nodeplug.host.backoff import Backoff, Budget
-from nodeplug.host.locks import FileLock
-from nodeplug.host.tasks import together
-from nodeplug.kube.client import Collection
-from nodeplug.kube.errors import ApiError
-from nodeplug.kube.objects import Object, at, list_at, metadata
-from nodeplug.model.errors import NodeplugError, Reason, with_fix
+from nodeplug._lib.host.backoff import Backoff, Budget
+from nodeplug._lib.host.locks import FileLock
+from nodeplug._lib.host.tasks import together
+from nodeplug._lib.kube.client import Collection
+from nodeplug._lib.kube.errors import ApiError
+from nodeplug._lib.kube.objects import Object, at, list_at, metadata
+from nodeplug.errors import NodeplugError, Reason, with_fix
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.cluster import Cluster
 from nodeplug.plugin.dra.slices.compare import dropped_fields, has_lists, keep_taint_times
