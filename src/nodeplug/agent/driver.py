@@ -25,9 +25,9 @@ from nodeplug.agent.discovery.explain import Explanation, explain
 from nodeplug.agent.discovery.hardware import match_units
 from nodeplug.agent.discovery.hazards import hazard
 from nodeplug.agent.discovery.reporting import Reporter
+from nodeplug.agent.discovery.scan import ResourceScan, scan
 from nodeplug.agent.discovery.spread import spread
-from nodeplug.agent.discovery.survey import ResourceSurvey, survey
-from nodeplug.agent.discovery.units import Host, Unit, key_of
+from nodeplug.agent.discovery.units import Host, MatchedDevice, key_of
 from nodeplug.agent.discovery.watching import watched
 from nodeplug.agent.usual import path_entry, usual_entries
 from nodeplug.model import Api, merge
@@ -69,7 +69,7 @@ class Agent(Driver):
         self._matches_hardware = False
         self._live = LiveConfig(sources, self.rescan)
         self._use(self._live.current)
-        self._offers: Mapping[str, ResourceSurvey] = {}
+        self._offers: Mapping[str, ResourceScan] = {}
         self._host: Host | None = None
         self._reporter = Reporter()
         self._tries: Counter[str] = Counter()
@@ -93,13 +93,13 @@ class Agent(Driver):
     def discover(self) -> Iterator[Resource | Device]:
         self._use(self._live.reload())
         host = self._host = Host(self.host_root, self._host)
-        self._offers = survey(self._config.resources, host, self._offers)
+        self._offers = scan(self._config.resources, host, self._offers)
         self._reporter.report(self._offers, host, self._config)
         for offer in self._offers.values():
             yield Resource(offer.resource.name, api=offer.resource.api)
             yield from offer.devices
 
-    def explain(self) -> Iterator[tuple[ResourceSurvey, list[Explanation]]]:
+    def explain(self) -> Iterator[tuple[ResourceScan, list[Explanation]]]:
         """Each resource of the last scan, with what its selectors make of the host."""
         host = Host(self.host_root)
         for offer in self._offers.values():
@@ -151,7 +151,7 @@ class Agent(Driver):
             return {unit.key: unit.group for unit in reversed(units) if unit.hardware}
 
         @functools.cache
-        def units(group: Group) -> dict[str, Unit]:
+        def units(group: Group) -> dict[str, MatchedDevice]:
             return {unit.key: unit for unit in match_units(group, host)}
 
         for device in devices:
@@ -169,7 +169,7 @@ class Agent(Driver):
             env = unit.env(offer.resource, device.id)
             yield replace(device, nodes=self._replacing(device, unit), env=env)
 
-    def _replacing(self, device: Device, unit: Unit) -> tuple[DeviceNode, ...]:
+    def _replacing(self, device: Device, unit: MatchedDevice) -> tuple[DeviceNode, ...]:
         """The unit's nodes. A container path of the last scan cannot be taken back, so it must
         lead to the same hardware too."""
         paths = {node.container_path for node in unit.nodes}

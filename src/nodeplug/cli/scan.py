@@ -27,7 +27,7 @@ from nodeplug.cli.target import Target, load_target, target_options
 from nodeplug.model import Device, DeviceNode, Mount, Version
 from nodeplug.plugin.server import check_snapshot, scan_once
 from nodeplug.plugin.settings import configure
-from nodeplug.plugin.snapshot import Offer
+from nodeplug.plugin.snapshot import ResourceDevices
 
 _MAX_ROWS = 50
 _MAX_MATCHES = 4
@@ -93,8 +93,8 @@ def command(
     check_snapshot(target.driver, snapshot, target.api)
     agent = target.driver if isinstance(target.driver, Agent) else None
     explained = {
-        survey.resource.name: _Explained(selectors, survey.notes)
-        for survey, selectors in (agent.explain() if agent else ())
+        scanned.resource.name: _Explained(selectors, scanned.notes)
+        for scanned, selectors in (agent.explain() if agent else ())
     }
     for warning in (warnings := agent.warnings if agent else []):
         warn(warning)
@@ -135,7 +135,7 @@ def _suggest(as_json: bool, **flags: Any) -> None:
     click.echo(suggest(flags["host_root"], flags["domain"], flags["api"], as_json=as_json))
 
 
-def _resource(offer: Offer, explained: _Explained | None) -> Json:
+def _resource(offer: ResourceDevices, explained: _Explained | None) -> Json:
     devices = [_device(device) for device in offer.devices.values()]
     more = dataclasses.asdict(explained) if explained else {}
     return {"name": offer.name, "api": offer.api, "devices": devices, **more}
@@ -161,7 +161,7 @@ def _plain(value: object) -> object:
     return str(value) if isinstance(value, Version) else value
 
 
-def _show(offer: Offer, explained: _Explained, terminal: Terminal) -> None:
+def _show(offer: ResourceDevices, explained: _Explained, terminal: Terminal) -> None:
     devices = offer.devices.values()
     terminal.print((offer.name, "bold"), f" ({offer.api}): {count(len(devices), 'device')}")
     if rows := _rows(devices):

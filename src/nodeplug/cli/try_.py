@@ -38,7 +38,7 @@ from nodeplug.errors import ConfigError
 if TYPE_CHECKING:
     from nodeplug.harness.trial import Trial
     from nodeplug.kubelet import Pod
-    from nodeplug.plugin.snapshot import Offer
+    from nodeplug.plugin.snapshot import ResourceDevices
 
 _MOST_ROWS = 8  # for each resource
 
@@ -245,13 +245,13 @@ def _status_rows(entry: Mapping[str, Any]) -> list[tuple[str, str, str]]:
     return [(entry["device"], *row) for row in rows]
 
 
-def _resource_row(offer: "Offer") -> tuple[str, str, str]:
+def _resource_row(offer: "ResourceDevices") -> tuple[str, str, str]:
     healthy = sum(device.healthy for device in offer.devices.values())
     api = "DRA" if offer.api == "dra" else "device plugin"
     return offer.name, api, f"{healthy} of {len(offer.devices)} healthy"
 
 
-def _device_rows(offer: "Offer") -> list[tuple[str, str, str]]:
+def _device_rows(offer: "ResourceDevices") -> list[tuple[str, str, str]]:
     """Devices that are alike share a row, and unhealthy ones come first."""
     alike: dict[str, list[str]] = {}
     for device in sorted(offer.devices.values(), key=lambda device: device.healthy):

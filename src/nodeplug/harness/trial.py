@@ -40,7 +40,7 @@ from nodeplug.model import Api, DeviceNode, Mount, collisions
 from nodeplug.plugin.advertised import consumption
 from nodeplug.plugin.holds import was_offered_by
 from nodeplug.plugin.settings import Settings
-from nodeplug.plugin.snapshot import Offer
+from nodeplug.plugin.snapshot import ResourceDevices
 
 _DEBUGGERS = ("bdb", "pydevd")  # pdb and its kin; VS Code and PyCharm
 _WAITING_FOR_THE_USER = ("interaction", "do_wait_suspend")
@@ -202,7 +202,7 @@ def _records(directory: Path) -> list[Path]:
 @dataclass(frozen=True)
 class Trial:
     kubernetes: str
-    offers: Sequence[Offer]
+    offers: Sequence[ResourceDevices]
     pods: Sequence[Pod] = ()  # as they were before they were deleted
     failure: NodeplugError | None = None  # the first
     missing: Sequence[str] = ()  # host paths that a pod was given, and this machine lacks
@@ -334,7 +334,7 @@ def _missing(pod: Pod, kubelet: Harness) -> list[str]:
     ]
 
 
-def _dropped(pod: Pod, offers: Sequence[Offer], kubelet: Harness) -> list[str]:
+def _dropped(pod: Pod, offers: Sequence[ResourceDevices], kubelet: Harness) -> list[str]:
     if kubelet.version.has(releases.PASSES_DEVICE_PLUGIN_CDI):
         return []
     return [
@@ -346,11 +346,11 @@ def _dropped(pod: Pod, offers: Sequence[Offer], kubelet: Harness) -> list[str]:
     ]
 
 
-def _collisions(given: ContainerState, offers: Sequence[Offer]) -> list[str]:
+def _collisions(given: ContainerState, offers: Sequence[ResourceDevices]) -> list[str]:
     resources = {offer.name for offer in offers}
     claimed = {name for key in given.devices.keys() - resources for name in given.devices[key]}
 
-    def is_held(offer: Offer, device_id: str) -> bool:
+    def is_held(offer: ResourceDevices, device_id: str) -> bool:
         if offer.api == "dra":
             return dra_name(device_id) in claimed
         return device_id in given.devices.get(offer.name, ())
@@ -375,7 +375,7 @@ async def _wait_ready(kubelet: Harness, plugin: ServedDriver) -> None:
         await plugin.wait_ready()
 
 
-def _demand(offers: Mapping[str, Offer], wanted: Mapping[str, int]) -> dict[str, int]:
+def _demand(offers: Mapping[str, ResourceDevices], wanted: Mapping[str, int]) -> dict[str, int]:
     healthy = {
         name: sum(d.healthy for d in offer.devices.values()) for name, offer in offers.items()
     }
@@ -397,7 +397,7 @@ def _demand(offers: Mapping[str, Offer], wanted: Mapping[str, int]) -> dict[str,
     return counts
 
 
-def _apart(offers: Iterable[Offer]) -> Iterator[str]:
+def _apart(offers: Iterable[ResourceDevices]) -> Iterator[str]:
     """As many as one container can have, whichever of their devices the kubelet picks."""
     paths: dict[str, set[str]] = {}
     counters: set[tuple[str, str]] = set()

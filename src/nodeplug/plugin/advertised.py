@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from nodeplug.errors import Reason
 from nodeplug.model import Api, Device
-from nodeplug.plugin.snapshot import Offer, Snapshot
+from nodeplug.plugin.snapshot import ResourceDevices, Snapshot
 
 if TYPE_CHECKING:
     from fractions import Fraction
@@ -123,7 +123,7 @@ def advertised(
     held = {_name(d.api, d.resource, d.id): d for d in holders.devices if d.ours and not d.ended}
     awaited: set[AllocatedDevice] = set()
 
-    def why(offer: Offer, device: Device) -> Reason | None:
+    def why(offer: ResourceDevices, device: Device) -> Reason | None:
         if reason := offer.unusable.get(device.id) or unwritable.get(offer.name) or holders.unknown:
             return reason
         if reason := unenforced_taint(device, offer.api, features):
@@ -201,7 +201,7 @@ class InUse:
 
     def conflict(
         self,
-        offer: Offer,
+        offer: ResourceDevices,
         device: Device,
         *,
         pods: frozenset[str] = frozenset(),
@@ -219,7 +219,9 @@ class InUse:
                 return Conflict(Reason("held", f"{rival.holder} {has}", _WAIT), (rival,))
         return self._overdrawn(offer, device, beside, scheduler_counts)
 
-    def _rivals(self, offer: Offer, device: Device) -> Iterator[tuple[AllocatedDevice, str]]:
+    def _rivals(
+        self, offer: ResourceDevices, device: Device
+    ) -> Iterator[tuple[AllocatedDevice, str]]:
         def find(*keys: Hashable) -> Iterator[AllocatedDevice]:
             found = (rival for key in keys for rival in self._index.get(key, ()))
             return (r for r in found if r.ended or not r.is_named(offer.api, offer.name, device.id))
@@ -243,7 +245,11 @@ class InUse:
                 yield rival, f"holds {rival.id}, and one is a part of the other"
 
     def _overdrawn(
-        self, offer: Offer, device: Device, beside: Iterable[Device], scheduler_counts: bool
+        self,
+        offer: ResourceDevices,
+        device: Device,
+        beside: Iterable[Device],
+        scheduler_counts: bool,
     ) -> Conflict | None:
         if not (wanted := consumption(device)):
             return None

@@ -23,7 +23,7 @@ from nodeplug.driver import Driver, defines, is_network_driver
 from nodeplug.errors import PrepareError, Reason
 from nodeplug.model import Api
 from nodeplug.plugin.settings import Settings
-from nodeplug.plugin.snapshot import Offer, Snapshot
+from nodeplug.plugin.snapshot import ResourceDevices, Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def cdi_obstacle(known: Knowledge, *, assume: bool, own_specs: bool) -> Reason |
     return Reason("cdi", cause, fix, _EFFECT)
 
 
-def needing_cdi(offer: Offer, *, all_get_edits: bool) -> list[str]:
+def needing_cdi(offer: ResourceDevices, *, all_get_edits: bool) -> list[str]:
     """The IDs of those devices. Under DRA every edit travels in a CDI spec."""
     devices = offer.devices.values()
     if offer.api != "dra":
@@ -131,7 +131,7 @@ class ContainerRuntime:
             self._wanted.set()
             await self._tried.wait()
 
-    def lacking(self, offer: Offer) -> dict[str, Reason]:
+    def lacking(self, offer: ResourceDevices) -> dict[str, Reason]:
         """By ID, the devices that a container would not get."""
         if not (obstacle := self._obstacle(offer.api)):
             return {}

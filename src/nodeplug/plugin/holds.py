@@ -27,7 +27,7 @@ from nodeplug.plugin.settings import Settings
 
 if TYPE_CHECKING:
     from nodeplug._lib.kube.checkpoints import Assignment
-    from nodeplug.plugin.dra.claims.records import Grant, Record
+    from nodeplug.plugin.dra.claims.records import PreparedDevice, Record
 
 CLAIM_SPEC = re.compile(r"k8s\.(.+)-claim_([^_]+)\.json")  # with its driver and its claim's UID
 
@@ -281,7 +281,7 @@ def holds_of_record(record: "Record", driver: str) -> list[Hold]:
     return holds
 
 
-def _given_node(grant: "Grant", device: Device, path: str, real: str) -> GivenNode | None:
+def _given_node(grant: "PreparedDevice", device: Device, path: str, real: str) -> GivenNode | None:
     own = next((node for node in device.nodes if node.container_path == path), None)
     if grant.origins is not None:
         origin = (

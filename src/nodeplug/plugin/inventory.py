@@ -23,7 +23,7 @@ from nodeplug.plugin.observe import metrics as names
 from nodeplug.plugin.observe.metrics import Metrics
 from nodeplug.plugin.observe.status import Status
 from nodeplug.plugin.snapshot import (
-    Offer,
+    ResourceDevices,
     Snapshot,
     all_unhealthy,
     keep_back,
@@ -67,9 +67,9 @@ class Inventory:
         self._clock = clock
         self._allocations = allocations
         self.features = Features()
-        self._unwritable: dict[str, tuple[Reason, Callable[[Offer], bool]]] = {}
+        self._unwritable: dict[str, tuple[Reason, Callable[[ResourceDevices], bool]]] = {}
         self._has_dra = api == "dra"
-        hooks.jobs.on_change = hooks.stuck.on_change = self._offer
+        hooks.operations.on_change = hooks.quarantine.on_change = self._offer
         cdi.on_change = self._judge
         allocations.on_change = self._holders_changed
         self._logged: set[Reason] = set()
@@ -102,7 +102,7 @@ class Inventory:
         self._offer()
 
     def cannot_write(
-        self, what: str, reason: Reason | None, needs_it: Callable[[Offer], bool]
+        self, what: str, reason: Reason | None, needs_it: Callable[[ResourceDevices], bool]
     ) -> None:
         if self._unwritable.pop(what, None) or reason:
             self._unwritable |= {what: (reason, needs_it)} if reason else {}
@@ -203,7 +203,7 @@ class Inventory:
             self._offer()
         else:
             self._screened = snapshot
-            self._hooks.jobs.kinship.learn(snapshot.devices())
+            self._hooks.operations.conflicts.learn(snapshot.devices())
             self._judge()
 
     def _judge(self) -> None:
@@ -227,7 +227,7 @@ class Inventory:
     def _offer(self) -> None:
         if self._found is None:
             return
-        self._status.set("slow hook", self._hooks.jam())
+        self._status.set("slow hook", self._hooks.saturation())
         unwritable = {
             offer.name: reason
             for reason, needs_it in self._unwritable.values()
@@ -249,7 +249,7 @@ class Inventory:
         self._snapshot = snapshot
         self._replaced.notify()
 
-    def _report(self, offer: Offer, before: Offer | None) -> None:
+    def _report(self, offer: ResourceDevices, before: ResourceDevices | None) -> None:
         extra = {"resource": offer.name}
         count = len(offer.devices)
         unhealthy = [device for device in offer.devices.values() if not device.healthy]

@@ -14,7 +14,7 @@ MAX_DEVICES = 100_000  # of all resources together
 
 
 @dataclass(frozen=True)
-class Offer:
+class ResourceDevices:
     """One resource: its full name, and its devices by ID, in order of ID.
 
     special: the IDs of those with exclusive names, a whole, counters or taints.
@@ -33,7 +33,7 @@ class Offer:
     withheld: Mapping[str, Reason] = dataclasses.field(default_factory=dict)
     followed: frozenset[str] = frozenset()
 
-    def as_shown(self) -> "Offer":
+    def as_shown(self) -> "ResourceDevices":
         """For `scan` and `try`: a device that no pod can get is unhealthy, with its reason."""
         kept_back = {
             id_: dataclasses.replace(self.devices[id_], healthy=False, reason=str(reason))
@@ -47,7 +47,7 @@ class Offer:
 class Snapshot:
     """Equal for equal findings, in whatever order they were yielded."""
 
-    resources: Mapping[str, Offer]
+    resources: Mapping[str, ResourceDevices]
     counter_sets: tuple[CounterSet, ...] = ()
     faults: tuple[Reason, ...] = ()  # of the resources and counter sets that are left out
     retired: frozenset[str] = frozenset()  # served with no devices, for the pods that hold some
@@ -60,15 +60,15 @@ class Snapshot:
         found = (offer.devices.get(id_) for offer in offers if offer and offer.api == api)
         return next(filter(None, found), None)
 
-    def offer_of(self, device: Device, domain: str) -> Offer:
+    def offer_of(self, device: Device, domain: str) -> ResourceDevices:
         name = full_name(device.resource, domain)
-        return self.resources.get(name) or Offer(name, "dra", {})
+        return self.resources.get(name) or ResourceDevices(name, "dra", {})
 
     @functools.cached_property
     def budgets(self) -> dict[str, Mapping[str, Quantity]]:
         return {each.name: each.counters for each in self.counter_sets}
 
-    def offers(self, api: Api) -> list[Offer]:
+    def offers(self, api: Api) -> list[ResourceDevices]:
         return [offer for offer in self.resources.values() if offer.api == api]
 
     def devices(self) -> Iterator[Device]:
@@ -84,7 +84,9 @@ def invalid(cause: str, fix: str) -> Reason:
     return Reason("invalid", cause, fix, "kept back")
 
 
-def keep_back(snapshot: Snapshot, why: Callable[[Offer], Mapping[str, Reason]]) -> Snapshot:
+def keep_back(
+    snapshot: Snapshot, why: Callable[[ResourceDevices], Mapping[str, Reason]]
+) -> Snapshot:
     """With further unusable devices, which `why` gives by ID. A device's first reason stays."""
     changed = {
         name: dataclasses.replace(offer, unusable={**more, **offer.unusable})
@@ -134,7 +136,7 @@ def take_snapshot(found: object, domain: str, default_api: Api) -> Snapshot:
             unusable = {id_: _duplicate(id_, name) for id_ in sorted(twice[name])}
             api, ordered = min(apis[name], default=default_api), dict(sorted(devices[name].items()))
             special = frozenset(d.id for d in ordered.values() if d.exclusive or d.part_of or d.dra)
-            offers[name] = Offer(name, api, ordered, special, unusable)
+            offers[name] = ResourceDevices(name, api, ordered, special, unusable)
     sound = tuple(counter_sets[name] for name in sorted(counter_sets.keys() - ambiguous))
     return Snapshot(offers, sound, tuple(faults))
 
@@ -164,7 +166,7 @@ def with_devices(snapshot: Snapshot, devices: Iterable[Device], domain: str) -> 
     offers = dict(snapshot.resources)
     for device in devices:
         name = full_name(device.resource, domain)
-        offer = offers.get(name, Offer(name, "dra", {}))
+        offer = offers.get(name, ResourceDevices(name, "dra", {}))
         if all(device.id not in each.devices for each in offers.values()):
             both = {**offer.devices, device.id: device}
             offers[name] = dataclasses.replace(offer, devices=dict(sorted(both.items())))
@@ -172,7 +174,7 @@ def with_devices(snapshot: Snapshot, devices: Iterable[Device], domain: str) -> 
 
 
 def all_unhealthy(snapshot: Snapshot, reason: str) -> Snapshot:
-    def fail(offer: Offer) -> Offer:
+    def fail(offer: ResourceDevices) -> ResourceDevices:
         devices = {
             device.id: dataclasses.replace(device, healthy=False, reason=reason)
             for device in offer.devices.values()

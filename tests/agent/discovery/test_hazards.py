@@ -79,14 +79,14 @@ def offered(root, counts):
 
 
 def test_the_largest_resource_gives_way_to_the_limit_on_all_devices(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("nodeplug.agent.discovery.survey.MAX_NODE_DEVICES", 20)
+    monkeypatch.setattr("nodeplug.agent.discovery.scan.MAX_NODE_DEVICES", 20)
     touch(tmp_path, "/a1", "/a2", "/a3", "/b1", "/b2", "/c1")
     assert offered(tmp_path, {"a": 6, "b": 5, "c": 1}) == {"a": 6, "b": 10, "c": 1}
     assert caplog.text.count("the node has more than 20 devices") == 1
 
 
 def test_the_search_stops_at_the_limit_on_all_devices(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("nodeplug.agent.discovery.survey.MAX_NODE_DEVICES", 4)
+    monkeypatch.setattr("nodeplug.agent.discovery.scan.MAX_NODE_DEVICES", 4)
     touch(tmp_path, "/a1", "/a2", "/a3", "/b1", "/b2", "/c1")
     assert offered(tmp_path, {"a": 1, "b": 1, "c": 1}) == {"a": 3, "b": 1, "c": 0}
     assert caplog.text.count("the node has more than 4 devices") == 2

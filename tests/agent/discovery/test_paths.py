@@ -99,7 +99,7 @@ def test_a_name_that_is_not_utf8_costs_only_itself(tmp_path, caplog):
 
 
 def test_devices_past_the_limit_are_left_out_and_reported(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("nodeplug.agent.discovery.survey.MAX_DEVICES", 10)
+    monkeypatch.setattr("nodeplug.agent.discovery.scan.MAX_DEVICES", 10)
     touch(tmp_path, "/a1", "/a2", "/a3")
     assert len(scan_group(tmp_path, "count: 4, paths: [{path: /a*}]")) == 8
     assert "more than 10 devices" in caplog.text

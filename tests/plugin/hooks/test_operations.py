@@ -233,8 +233,13 @@ async def test_a_second_instance_keeps_off_until_the_authors_code_has_returned(l
         stopping = asyncio.create_task(leaving.stop())
         await lab.pass_time_until(stopping.done, step=1)
     ending = asyncio.create_task(lab.unprepare(claim))
-    jobs, subject = lab.served._plugin.context.hooks.jobs, ("claim", claim["metadata"]["uid"])
-    await eventually(lambda: any(job.kind.value == "unprepare" for job in jobs.about(subject)))
+    operations, subject = (
+        lab.served._plugin.context.hooks.operations,
+        ("claim", claim["metadata"]["uid"]),
+    )
+    await eventually(
+        lambda: any(operation.kind.value == "unprepare" for operation in operations.about(subject))
+    )
     await lab.skip(41)
     assert "another instance of the driver is at work" in (await ending).error
     assert new.began == []

@@ -60,7 +60,7 @@ async def test_prepare_fails_if_nri_is_lost_meanwhile_and_stays_away(node, wires
     await node.nri.stop()
     await node.wait_until(lambda: not plugin.status.ready)
     wires.gate.set()
-    await node.wait_until(lambda: not plugin._plugin.context.hooks.jobs._jobs)
+    await node.wait_until(lambda: not plugin._plugin.context.hooks.operations._operations)
     await node.advance(wires.timeouts.dra)
     with pytest.raises(PodError, match="would start without its network devices"):
         await node.wait_for_pod(pod)

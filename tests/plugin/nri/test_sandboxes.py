@@ -106,12 +106,12 @@ async def test_attach_goes_before_the_jobs_that_are_queued(node, wires, plugin):
     wires.before["attach"] = refuse
     with pytest.raises(PodError):
         await node.run_pod(claims=claims[:1])
-    scheduler = plugin._plugin.context.hooks.jobs.scheduler
+    scheduler = plugin._plugin.context.hooks.operations.scheduler
     wires.calls.clear()
     wires.before["prepare"] = wires.gate.wait
     await node.create_pod(claims=claims[1:])
     await node.wait_until(lambda: wires.calls and scheduler.queued == 1)
-    node.sync_pod(node.pods[0])
+    node._sync_pod(node.pods[0])
     await node.wait_until(lambda: scheduler.queued == 2)
     wires.gate.set()
     await node.wait_for_pod(node.pods[0])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from nodeplug.agent.config.settings import ResourceEntry
-from nodeplug.agent.discovery.units import SHARED_NODES, Host, Unit
+from nodeplug.agent.discovery.units import SHARED_NODES, Host, MatchedDevice
 
 _ONE_GROUP = (
     "an IOMMU group cannot be split. Fix: expose vfio in one resource only, whose env can name "
@@ -16,11 +16,11 @@ _ONE_NAME = "these CDI names mean the same hardware. Fix: select it by one name"
 Name = tuple[str, str]
 """A resource's name and a unit's key."""
 
-Offered = Sequence[tuple[ResourceEntry, Unit]]
+Offered = Sequence[tuple[ResourceEntry, MatchedDevice]]
 
 
 def conflicts(
-    resources: Sequence[ResourceEntry], units: Mapping[str, Sequence[Unit]], host: Host
+    resources: Sequence[ResourceEntry], units: Mapping[str, Sequence[MatchedDevice]], host: Host
 ) -> dict[Name, str]:
     """Why units are left out."""
     if not any(r.api == "dra" or any(g.is_vfio or g.cdi for g in r.groups) for r in resources):
@@ -50,7 +50,7 @@ def conflicts(
 
 
 def overlaps(
-    resources: Sequence[ResourceEntry], units: Mapping[str, Sequence[Unit]], host: Host
+    resources: Sequence[ResourceEntry], units: Mapping[str, Sequence[MatchedDevice]], host: Host
 ) -> tuple[dict[Name, tuple[str, ...]], dict[Name, str]]:
     """Under the device plugin API: the units' `exclusive` names, and why some are left out.
 
@@ -89,7 +89,7 @@ def overlaps(
     return {name: tuple(sorted(paths)) for name, paths in exclusive.items()}, left_out
 
 
-def footprint(unit: Unit, host: Host) -> list[str]:
+def footprint(unit: MatchedDevice, host: Host) -> list[str]:
     """The real nodes that are a unit's own, and last the hardware that they belong to."""
     shared = unit.shared.union(SHARED_NODES)
     own = [node.host_path for node in unit.nodes if node.host_path not in shared]
@@ -120,7 +120,7 @@ class Users:
         return None
 
 
-def _exclusive(resource: ResourceEntry, unit: Unit) -> Iterator[tuple[str, str]]:
+def _exclusive(resource: ResourceEntry, unit: MatchedDevice) -> Iterator[tuple[str, str]]:
     if unit.group.is_vfio and unit.hardware and unit.hardware.iommu_group:
         yield unit.hardware.iommu_group, _ONE_GROUP
     if unit.cdi:

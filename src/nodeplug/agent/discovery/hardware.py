@@ -15,7 +15,7 @@ from nodeplug.agent import globs
 from nodeplug.agent.config.settings import Expose, Group
 from nodeplug.agent.config.value_readers import ranges
 from nodeplug.agent.discovery import vfio
-from nodeplug.agent.discovery.units import Host, Unit, place_node
+from nodeplug.agent.discovery.units import Host, MatchedDevice, place_node
 from nodeplug.model import Attribute
 
 _NAMED_BY = {"usb": "port", "pci": "address", "mdev": "uuid"}
@@ -98,8 +98,8 @@ def _selects(group: Group, hardware: BusDevice, *, ignoring: str = "") -> bool:
     )
 
 
-def match_units(group: Group, host: Host) -> Iterator[Unit]:
-    units: dict[str, Unit] = {}
+def match_units(group: Group, host: Host) -> Iterator[MatchedDevice]:
+    units: dict[str, MatchedDevice] = {}
     for bus in dict.fromkeys(match.bus for match in group.match):
         for hardware in host.devices(bus):
             if not _selects(group, hardware) or not (unit := _inspect(group, hardware, host)):
@@ -114,7 +114,7 @@ def match_units(group: Group, host: Host) -> Iterator[Unit]:
     yield from units.values()
 
 
-def _inspect(group: Group, hardware: BusDevice, host: Host) -> Unit | None:
+def _inspect(group: Group, hardware: BusDevice, host: Host) -> MatchedDevice | None:
     """The hardware's unit as it is now, or None if it lacks the serial to be known by."""
     key = hardware.serial if group.identity == "serial" else hardware.name
     if not key.strip():
@@ -144,7 +144,7 @@ def _inspect(group: Group, hardware: BusDevice, host: Host) -> Unit | None:
                 reason = _lack(expose, available, hardware)
             elif missing := [path for path in paths if path not in present]:
                 reason = f"{missing[0]} does not exist; is the host's /dev mounted?"
-    return Unit(
+    return MatchedDevice(
         key,
         group,
         tuple(nodes),

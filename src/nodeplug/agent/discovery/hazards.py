@@ -7,17 +7,17 @@ from nodeplug._lib.host.files import resolve
 from nodeplug.agent import globs
 from nodeplug.agent.config.settings import ResourceEntry
 from nodeplug.agent.discovery import vfio
-from nodeplug.agent.discovery.units import Host, Unit
+from nodeplug.agent.discovery.units import Host, MatchedDevice
 
 _DRM_NODE = re.compile("/dev/dri/(card|renderD)[0-9]+")
 
 
-def hazard(unit: Unit, resource: ResourceEntry, host: Host) -> str:
+def hazard(unit: MatchedDevice, resource: ResourceEntry, host: Host) -> str:
     """Empty if there is none."""
     return _unconfined(unit, host) or _renumbered(unit, host) or _gives_nothing(unit, resource)
 
 
-def _unconfined(unit: Unit, host: Host) -> str:
+def _unconfined(unit: MatchedDevice, host: Host) -> str:
     for path in unit.cdi.nodes if unit.cdi else [node.host_path for node in unit.nodes]:
         if path == "/dev/vfio":  # a directory gives all the nodes in it
             path = next(iter(globs.expand(host.root, f"{vfio.NO_IOMMU}*")), path)
@@ -30,7 +30,7 @@ def _unconfined(unit: Unit, host: Host) -> str:
     return ""
 
 
-def _renumbered(unit: Unit, host: Host) -> str:
+def _renumbered(unit: MatchedDevice, host: Host) -> str:
     """From 2.4.116 libdrm works out a node's name from its number, and looks for that file."""
     for node in unit.nodes:
         if (name := node.container_path) == node.host_path or not _DRM_NODE.fullmatch(name):
@@ -48,7 +48,7 @@ def _renumbered(unit: Unit, host: Host) -> str:
     return ""
 
 
-def _gives_nothing(unit: Unit, resource: ResourceEntry) -> str:
+def _gives_nothing(unit: MatchedDevice, resource: ResourceEntry) -> str:
     if not (hardware := unit.hardware) or resource.env or unit.group.exposed_on(hardware.bus):
         return ""
     is_network = hardware.parent or any(code.startswith("02") for code in hardware.classes)

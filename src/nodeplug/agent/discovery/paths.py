@@ -7,7 +7,7 @@ from nodeplug._text import encodable
 from nodeplug.agent import globs
 from nodeplug.agent.config.settings import Group
 from nodeplug.agent.discovery.hardware import mismatches
-from nodeplug.agent.discovery.units import Found, Host, Unit, place_node
+from nodeplug.agent.discovery.units import Found, Host, MatchedDevice, place_node
 
 
 def usable(paths: Sequence[str]) -> list[str]:
@@ -15,7 +15,7 @@ def usable(paths: Sequence[str]) -> list[str]:
     return [path for path in paths if encodable(path) == path]
 
 
-def path_units(group: Group, host: Host) -> Iterator[Unit]:
+def path_units(group: Group, host: Host) -> Iterator[MatchedDevice]:
     expanded = [(entry, globs.expand(host.root, entry.path)) for entry in group.paths]
     before, units = host.last_paired.get(group, ((), []))
     if expanded != before:
@@ -25,7 +25,7 @@ def path_units(group: Group, host: Host) -> Iterator[Unit]:
     return iter(units)
 
 
-def _pair(group: Group, found: Found) -> Iterator[Unit]:
+def _pair(group: Group, found: Found) -> Iterator[MatchedDevice]:
     """Device `i` takes match `i` of each path. A shorter list repeats, up to its `limit`."""
     if not found or not all(paths for _, paths in found):
         return
@@ -52,10 +52,10 @@ def _pair(group: Group, found: Found) -> Iterator[Unit]:
                 mounts += (Mount(p, entry.container_path(p), read_only=read_only) for p in chosen)
             else:
                 nodes += (place_node(entry, path) for path in chosen)
-        yield Unit(key, group, tuple(nodes), tuple(mounts), shared=shared)
+        yield MatchedDevice(key, group, tuple(nodes), tuple(mounts), shared=shared)
 
 
-def usb_units(group: Group, host: Host) -> Iterator[Unit]:
+def usb_units(group: Group, host: Host) -> Iterator[MatchedDevice]:
     """All matches of all entries make one device."""
     paths = [
         hardware.usb_node
@@ -64,4 +64,4 @@ def usb_units(group: Group, host: Host) -> Iterator[Unit]:
         if hardware.usb_node and not mismatches(entry.wanted(), hardware)
     ]
     if paths:
-        yield Unit("".join(paths), group, tuple(map(DeviceNode, paths)))
+        yield MatchedDevice("".join(paths), group, tuple(map(DeviceNode, paths)))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from nodeplug.agent.config.sources import Config
 from nodeplug.agent.discovery.explain import explain
-from nodeplug.agent.discovery.survey import ResourceSurvey
+from nodeplug.agent.discovery.scan import ResourceScan
 from nodeplug.agent.discovery.units import Host
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ class Reporter:
         self._explained: object = None
         self._said: set[tuple[int, str, str]] = set()
 
-    def report(self, offers: Mapping[str, ResourceSurvey], host: Host, config: Config) -> None:
+    def report(self, offers: Mapping[str, ResourceScan], host: Host, config: Config) -> None:
         outline = [(o.resource, o.notes, bool(o.units)) for o in offers.values()]
         uses_cdi = any(group.cdi for o in offers.values() for group in o.resource.groups)
         specs = host.specs.errors if uses_cdi else []

@@ -36,7 +36,7 @@ class Host:
     def __init__(self, root: Path, last: "Host | None" = None) -> None:
         self.root = root
         self.buses: dict[str, list[sysfs.BusDevice]] = {}
-        self.paired: dict[Group, tuple[Found, list[Unit]]] = {}
+        self.paired: dict[Group, tuple[Found, list[MatchedDevice]]] = {}
         self._directories: dict[str, str] = {}
         self.last_paired = last.paired if last else {}
 
@@ -68,7 +68,7 @@ class Host:
 
 
 @dataclass(frozen=True, slots=True)
-class Unit:
+class MatchedDevice:
     """A tuple of paths, one piece of hardware, or a device in a CDI spec.
 
     key: what its IDs are made from: its paths, its CDI name, or its port, address or serial.

@@ -6,7 +6,7 @@ from nodeplug._lib.wire.messages import deviceplugin_pb2 as pb
 from nodeplug._lib.wire.methods import HEALTHY, MAX_MESSAGE_BYTES, UNHEALTHY
 from nodeplug.errors import DriverError, Reason
 from nodeplug.model import Device, DeviceNode, Edits, Mount
-from nodeplug.plugin.snapshot import Offer, Snapshot, invalid
+from nodeplug.plugin.snapshot import ResourceDevices, Snapshot, invalid
 
 
 def device_list(devices: Iterable[Device], further: Iterable[str] = ()) -> bytes:
@@ -18,7 +18,7 @@ def device_list(devices: Iterable[Device], further: Iterable[str] = ()) -> bytes
     return message.SerializeToString()
 
 
-def unfit_devices(offer: Offer) -> dict[str, Reason]:
+def unfit_devices(offer: ResourceDevices) -> dict[str, Reason]:
     """By ID, those that this API cannot carry."""
     devices = offer.devices.values()
     # The list must also fit when every device has turned unhealthy, which is the longer word.

@@ -20,7 +20,7 @@ from nodeplug.plugin.deviceplugin.service import ResourceService
 from nodeplug.plugin.holds import owner_file, was_offered_by
 from nodeplug.plugin.observe.status import Status
 from nodeplug.plugin.observe.writable import require_writable
-from nodeplug.plugin.snapshot import Offer, Snapshot, keep_back
+from nodeplug.plugin.snapshot import ResourceDevices, Snapshot, keep_back
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class DevicePlugin:
     def _states(self) -> list[Path]:
         return [path for each in self._resources.values() for path in each.service.written]
 
-    def _writes(self, offer: Offer) -> bool:
+    def _writes(self, offer: ResourceDevices) -> bool:
         return offer.name in self._resources and bool(self._resources[offer.name].service.written)
 
     def _kubelet_changed(self) -> None:
@@ -92,7 +92,9 @@ class DevicePlugin:
                 self._resources[name] = _Resource(self._context, offer, tasks)
         for name in snapshot.retired - self._retired.keys():
             quiet = replace(self._context, status=Status())  # an old holder is no reason for 503
-            offer = Offer(name, "device-plugin", {}, pre_start=defines(quiet.driver, "reset"))
+            offer = ResourceDevices(
+                name, "device-plugin", {}, pre_start=defines(quiet.driver, "reset")
+            )
             self._retired[name] = _Resource(quiet, offer, tasks, retired=True)
         nothing = Reason("empty", "the driver has discovered no device and declared no resource")
         content = (
@@ -103,7 +105,12 @@ class DevicePlugin:
 
 class _Resource:
     def __init__(
-        self, context: Context, offer: Offer, tasks: asyncio.TaskGroup, *, retired: bool = False
+        self,
+        context: Context,
+        offer: ResourceDevices,
+        tasks: asyncio.TaskGroup,
+        *,
+        retired: bool = False,
     ) -> None:
         self._context = context
         self._directory = context.settings.plugin_directory
@@ -119,7 +126,7 @@ class _Resource:
 
     def withdraw(self) -> None:
         # An empty list zeroes the capacity now; a lost stream alone takes five minutes to.
-        self.service.update(Offer(self.service.name, "device-plugin", {}))
+        self.service.update(ResourceDevices(self.service.name, "device-plugin", {}))
         self._context.status.set(self.service.name, None)
         self._task.cancel()
 
@@ -156,5 +163,5 @@ class _Resource:
             await asyncio.to_thread(self._sign)
             await self.registration.serve()
         finally:
-            self.service.after_its_jobs(lock.release)
+            self.service.after_its_operations(lock.release)
             self._context.allocations.wake()  # it may be retired now

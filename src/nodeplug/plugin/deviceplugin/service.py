@@ -26,10 +26,10 @@ from nodeplug.plugin.deviceplugin import messages
 from nodeplug.plugin.deviceplugin.kubelet_bugs import DoubleAllocationGuard, RemovalDelay
 from nodeplug.plugin.deviceplugin.resets import Due, PendingResets
 from nodeplug.plugin.holds import allocation_id, write_note
-from nodeplug.plugin.hooks.operations import Job, Kind, Overtaken
+from nodeplug.plugin.hooks.operations import Kind, Operation, Superseded
 from nodeplug.plugin.hooks.runner import HookTimeout
 from nodeplug.plugin.observe.metrics import ALLOCATIONS
-from nodeplug.plugin.snapshot import Offer
+from nodeplug.plugin.snapshot import ResourceDevices
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _WAIT_SECONDS = 3  # for a holder to end, while the node admits no other pod
 
 
 class ResourceService:
-    def __init__(self, context: Context, offer: Offer, state_directory: Path) -> None:
+    def __init__(self, context: Context, offer: ResourceDevices, state_directory: Path) -> None:
         self.name = offer.name
         self.options = pb.DevicePluginOptions(
             pre_start_required=offer.pre_start,
@@ -55,7 +55,7 @@ class ResourceService:
         self._allocations = context.allocations
         self._guard = DoubleAllocationGuard(context, offer.name)
         self._settling = RemovalDelay(context.clock, self._is_listed)
-        self._jobs = context.hooks.jobs
+        self._operations = context.hooks.operations
         self._offer = offer
         self._readmits_until = -math.inf
         self._list = self._listing()
@@ -75,7 +75,7 @@ class ResourceService:
             self._guarded(methods.PRE_START_CONTAINER, self._pre_start_container),
         ]
 
-    def update(self, offer: Offer) -> None:
+    def update(self, offer: ResourceDevices) -> None:
         if offer != self._offer:
             self._offer = offer
             self._relist()
@@ -112,18 +112,18 @@ class ResourceService:
     def _is_listed(self, id_: str) -> bool:
         return id_ in self._offer.devices and self._shows(self._offer.devices[id_])
 
-    def after_its_jobs(self, release: Callable[[], None]) -> None:
+    def after_its_operations(self, release: Callable[[], None]) -> None:
         """Begin no further hook, and let another instance in only when none runs."""
-        jobs = set(self._jobs.about(self.name))
+        operations = set(self._operations.about(self.name))
 
-        def ended(job: Job[Any] | None) -> None:
-            jobs.discard(job)
-            if not jobs:
+        def ended(operation: Operation[Any] | None) -> None:
+            operations.discard(operation)
+            if not operations:
                 release()
 
-        for job in list(jobs):
-            job.at_end.append(functools.partial(ended, job))
-            job.abandon(Overtaken(f"{self.name} is no longer served by this instance"))
+        for operation in list(operations):
+            operation.at_end.append(functools.partial(ended, operation))
+            operation.abandon(Superseded(f"{self.name} is no longer served by this instance"))
         ended(None)
 
     async def end_streams(self) -> None:
@@ -223,7 +223,7 @@ class ResourceService:
             devices = self._usable(ids)
             await self._wait_until_free(devices)
             if resets := defines(context.driver, "reset"):
-                self._overtake_resets(ids)
+                self._supersede_resets(ids)
             edits = (
                 await self._prepare(ids) if defines(context.driver, "prepare") else merge(devices)
             )
@@ -339,24 +339,26 @@ class ResourceService:
                 links |= self._allocations.links.make(mark, hardware, targets)
         return replug.with_links(nodes, links)
 
-    def _overtake_resets(self, ids: list[str]) -> None:
+    def _supersede_resets(self, ids: list[str]) -> None:
         """The tenant that they were for has gone, and the new one will ask for its own."""
-        for job in self._jobs.about(self.name):
-            if job.kind is Kind.RESET and not job.ids.isdisjoint(ids):
-                job.abandon(Overtaken("the device has been allocated anew", "try again"))
+        for operation in self._operations.about(self.name):
+            if operation.kind is Kind.RESET and not operation.ids.isdisjoint(ids):
+                operation.abandon(Superseded("the device has been allocated anew", "try again"))
 
     async def _prepare(self, ids: list[str]) -> Edits:
-        """The kubelet never repeats an Allocate, so the job ends with its caller."""
+        """The kubelet never repeats an Allocate, so the operation ends with its caller."""
         hooks, timeouts = self._context.hooks, self._context.driver.timeouts
 
-        async def prepare(job: Job[Edits]) -> Edits:
-            async with hooks.reserve(job, self._usable(ids)) as run:
+        async def prepare(operation: Operation[Edits]) -> Edits:
+            async with hooks.reserve(operation, self._usable(ids)) as run:
                 name = allocation_id(self.name, ids)
                 allocation = Allocation(name, "device-plugin", self._usable(ids))
                 return merge(allocation.devices, await run.prepare(allocation))
 
-        job = self._jobs.join(self.name, Kind.ALLOCATE, prepare, timeouts.allocate, urgent=True)
-        return await job.result_or_nothing(timeouts.pre_start)
+        operation = self._operations.join(
+            self.name, Kind.ALLOCATE, prepare, timeouts.allocate, urgent=True
+        )
+        return await operation.result_or_nothing(timeouts.pre_start)
 
     async def _pre_start_container(
         self, request: pb.PreStartContainerRequest
@@ -370,7 +372,7 @@ class ResourceService:
         await self._wait_for_rivals(ids, deadline, wipes=wipes)
         if not resets:
             return pb.PreStartContainerResponse()
-        job = self._jobs.join(
+        operation = self._operations.join(
             self.name,
             Kind.RESET,
             functools.partial(self._reset_all, ids),
@@ -378,10 +380,10 @@ class ResourceService:
             ids=ids,
             on_unheard=lambda error: self._log.error("cannot reset %s: %s", ", ".join(ids), error),
         )
-        await job.result(deadline)
+        await operation.result(deadline)
         return pb.PreStartContainerResponse()
 
-    async def _reset_all(self, ids: list[str], job: Job[None]) -> None:
+    async def _reset_all(self, ids: list[str], operation: Operation[None]) -> None:
         hooks, resets = self._context.hooks, self._resets
         then: Due | None = "prepare" if defines(self._context.driver, "prepare") else None
 
@@ -389,12 +391,12 @@ class ResourceService:
             await run.reset(devices[id_], "device-plugin")
             await self._on_disk(resets.done, id_, marks[id_], "reset", then)
 
-        await job.hold(*((self.name, id_) for id_ in ids))
+        await operation.hold(*((self.name, id_) for id_ in ids))
         marks = await self._on_disk(resets.marks, ids)
         wiped = await self._on_disk(resets.marks, ids, then) if then else {}
         if not (needed := [id_ for id_ in ids if id_ in marks or (then and (marks or wiped))]):
             return
-        async with hooks.reserve(job, [*map(self._find, needed)]) as run:
+        async with hooks.reserve(operation, [*map(self._find, needed)]) as run:
             devices = {id_: self._find(id_) for id_ in needed}
             await together(map(reset, marks))
             if not then:

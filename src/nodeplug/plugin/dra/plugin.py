@@ -15,7 +15,7 @@ from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra import registration
 from nodeplug.plugin.dra.claims.config import ConfigSchema
 from nodeplug.plugin.dra.claims.janitor import Janitor
-from nodeplug.plugin.dra.claims.operations import Claims, follow_redirects
+from nodeplug.plugin.dra.claims.operations import Claims, follow_spec_updates
 from nodeplug.plugin.dra.claims.service import Service
 from nodeplug.plugin.dra.claims.specs import SpecFiles
 from nodeplug.plugin.dra.claims.status_writer import StatusWriter
@@ -24,7 +24,7 @@ from nodeplug.plugin.dra.health import HealthStreams
 from nodeplug.plugin.dra.slices import publisher
 from nodeplug.plugin.dra.slices.pool import screen_pool
 from nodeplug.plugin.observe.writable import require_writable
-from nodeplug.plugin.snapshot import Offer, Snapshot
+from nodeplug.plugin.snapshot import ResourceDevices, Snapshot
 from nodeplug.plugin.sockets import fresh_socket_path
 
 Task: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
@@ -82,7 +82,7 @@ class DraPlugin:
                     tasks.create_task(require_writable(context, what, [each].copy, _is_dra))
                 tasks.create_task(slices.run())
                 tasks.create_task(janitor.run())
-                tasks.create_task(follow_redirects(context, claims))
+                tasks.create_task(follow_spec_updates(context, claims))
                 tasks.create_task(statuses.run())
                 tasks.create_task(health.run())
                 tasks.create_task(registrar.warn_if_unnoticed())
@@ -95,7 +95,7 @@ class DraPlugin:
         return []
 
 
-def _is_dra(offer: Offer) -> bool:
+def _is_dra(offer: ResourceDevices) -> bool:
     return offer.api == "dra"
 
 

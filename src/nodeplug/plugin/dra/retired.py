@@ -15,7 +15,7 @@ from nodeplug._lib.kube.objects import metadata
 from nodeplug._lib.wire import methods, sockets
 from nodeplug.errors import NodeplugError
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.dra.claims.operations import Claims, follow_redirects
+from nodeplug.plugin.dra.claims.operations import Claims, follow_spec_updates
 from nodeplug.plugin.dra.claims.service import RecordService
 from nodeplug.plugin.dra.claims.specs import SpecFiles
 from nodeplug.plugin.dra.cluster import Cluster
@@ -56,7 +56,7 @@ async def _serve(context: Context) -> None:
     routes = [*registrar.routes(), *service.routes()]
     async with context.sockets.listen(path, routes, methods.GET_INFO), asyncio.TaskGroup() as tasks:
         helpers = [
-            tasks.create_task(follow_redirects(context, claims)),
+            tasks.create_task(follow_spec_updates(context, claims)),
             tasks.create_task(registrar.warn_if_unnoticed()),
             tasks.create_task(_delete_slices(context)),
         ]

@@ -1,8 +1,8 @@
-"""Jobs: all the hook work of one step, as a task of the plugin that a caller only waits for.
+"""Operations: all the hook work of one step, as a task of the plugin that a caller only waits for.
 
 So a caller that leaves releases nothing and loses nothing. The rest of the plugin needs two things.
-`Jobs.join` is single flight: the kubelet's retry finds the job that its first call began.
-`Hooks.reserve` is a lock on devices, inside which a job runs its hooks. The pure `scheduler`
+`Operations.join` is single flight: the kubelet's retry finds what its first call began.
+`Hooks.reserve` is a lock on devices, inside which an operation runs its hooks. The pure `scheduler`
 decides who goes next.
 """
 
@@ -38,18 +38,18 @@ from nodeplug.errors import (
 )
 from nodeplug.model import NO_EDITS, Allocation, Api, Device, Edits
 from nodeplug.plugin.advertised import HookState
-from nodeplug.plugin.hooks.quarantine import StuckDevices
+from nodeplug.plugin.hooks.quarantine import Quarantine
 from nodeplug.plugin.hooks.runner import (
     GIVE_TIMEOUTS,
     Finish,
+    HookCall,
     HookCrashed,
     HookLoop,
+    HookRunner,
     HookTimeout,
-    Stopwatch,
-    Work,
     describe,
 )
-from nodeplug.plugin.hooks.scheduler import HookScheduler, Kinship, Ticket, Turn
+from nodeplug.plugin.hooks.scheduler import ConflictKeys, HookScheduler, QueueEntry, Slot
 from nodeplug.plugin.observe.metrics import HOOK_SECONDS, QUEUED_JOBS, Metrics
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ _LAST_RETRY = 2.0
 
 
 class Kind(enum.Enum):
-    """What a job is for. The value is its verb in the log."""
+    """What an operation is for. The value is its verb in the log."""
 
     HOOK = "run"  # one hook on no device, such as `discover`
     ALLOCATE = "allocate"
@@ -83,85 +83,97 @@ class Kind(enum.Enum):
 _NEVER_JOINED = {Kind.HOOK, Kind.ALLOCATE, Kind.ATTACH, Kind.UPDATE, Kind.CLEAN_UP}
 
 
-class Overtaken(PrepareError):
-    """A later step has made the rest of a job pointless."""
+class Superseded(PrepareError):
+    """A later step has made the rest of an operation pointless."""
 
 
-class Job(Generic[T]):
+class Operation(Generic[T]):
     """Its own work calls the first group of methods, and those who wait for it the second."""
 
     def __init__(
-        self, jobs: "Jobs", kind: Kind, ids: frozenset[Hashable], allowance: float, *, urgent: bool
+        self,
+        operations: "Operations",
+        kind: Kind,
+        ids: frozenset[Hashable],
+        timeout: float,
+        *,
+        urgent: bool,
     ) -> None:
         self.kind = kind
         self.ids = ids
-        self.ticket = jobs.scheduler.arrive(urgent=urgent)
+        self.entry = operations.scheduler.arrive(urgent=urgent)
         self.abandoned: NodeplugError | None = None
-        self.at_end: list[Callable[[], None]] = []  # for locks; see `Jobs.close`
+        self.at_end: list[Callable[[], None]] = []  # for locks; see `Operations.close`
         self.waiters = 0
-        self._jobs = jobs
-        self._clock = jobs.clock
-        self._allowance = allowance
-        self._waiting_since: float | None = jobs.clock.now()
-        self._grants: dict[Ticket | Turn, asyncio.Future[None]] = {}
+        self._operations = operations
+        self._clock = operations.clock
+        self._timeout = timeout
+        self._waiting_since: float | None = operations.clock.now()
+        self._grants: dict[QueueEntry | Slot, asyncio.Future[None]] = {}
         self._passing_fault: TemporaryError | None = None
-        self._on_first_turn: Callable[[], None] | None = None
+        self._on_first_slot: Callable[[], None] | None = None
         self._answered = asyncio.Event()
         self._value: T
         self._error: BaseException | None = None
 
     async def hold(self, *keys: Hashable, devices: Iterable[Device] = ()) -> None:
-        """Wait until no earlier job has any of them, and keep them to the end."""
+        """Wait until no earlier operation has any of them, and keep them to the end."""
         self._raise_if_abandoned()
-        self._jobs.scheduler.hold(self.ticket, [*keys, *map(self._jobs.kinship.identity, devices)])
-        await self._granted(self.ticket)
+        self._operations.scheduler.hold(
+            self.entry, [*keys, *map(self._operations.conflicts.identity, devices)]
+        )
+        await self._granted(self.entry)
 
     def _line_up(self, devices: Iterable[Device]) -> None:
-        """Take a place in the queue for hooks, which is kept while the job does other things."""
+        """Take a place in the queue for hooks, which is kept while it does other things."""
         self._raise_if_abandoned()
-        self._jobs.scheduler.expect(self.ticket, self._jobs.kinship.hardware(devices))
+        self._operations.scheduler.expect(
+            self.entry, self._operations.conflicts.conflict_keys(devices)
+        )
 
     async def _reach_the_front(self) -> None:
         """Wait until its hooks could run. That may take minutes, so look at the devices again."""
-        if not self.ticket.begun:
-            turn = Turn(self.ticket, self.ticket.hardware, self._allowance)
-            await self._take(turn)
-            self._give_back(turn)
+        if not self.entry.begun:
+            slot = Slot(self.entry, self.entry.conflict_keys, self._timeout)
+            await self._take(slot)
+            self._give_back(slot)
 
-    async def run(self, work: Work[R]) -> R:
-        """Run a hook in its turn. If it fails, those of the job that have not begun never do."""
-        hardware = self._jobs.kinship.hardware(work.devices)
+    async def run(self, work: HookCall[R]) -> R:
+        """Run a hook in its turn. If it fails, those that have not begun never do."""
+        conflict_keys = self._operations.conflicts.conflict_keys(work.devices)
         ids = tuple(device.id for device in work.devices)
         since, self._waiting_since = self._waiting_since or self._clock.now(), None
         spent, backoff = 0.0, Backoff(_FIRST_RETRY, _LAST_RETRY, jitter=False)
         while True:
-            turn = Turn(self.ticket, hardware, self._allowance, work.hook, ids)
-            await self._take(turn)
+            slot = Slot(self.entry, conflict_keys, self._timeout, work.hook, ids)
+            await self._take(slot)
             try:
-                return await self._jobs.stopwatch.run(work, turn)
+                return await self._operations.runner.run(work, slot)
             except NodeplugError as error:
                 pause = backoff.pause()
-                left = self._allowance - spent - (self._clock.now() - turn.began)
+                left = self._timeout - spent - (self._clock.now() - slot.began)
                 if not (isinstance(error, TemporaryError) and work.retried and left > 2 * pause):
                     self.abandon(error)
                     raise
                 self._passing_fault = error
-                if not self.ticket.urgent:
-                    self._jobs.scheduler.rest(self.ticket)
+                if not self.entry.urgent:
+                    self._operations.scheduler.rest(self.entry)
             finally:
-                self._give_back(turn)
-                self._jobs.metrics.add(HOOK_SECONDS, work.hook, amount=self._clock.now() - since)
+                self._give_back(slot)
+                self._operations.metrics.add(
+                    HOOK_SECONDS, work.hook, amount=self._clock.now() - since
+                )
             await self._clock.sleep(pause)
             since, self._passing_fault = self._clock.now(), None
-            spent += since - turn.began
+            spent += since - slot.began
 
     def _step_aside(self) -> None:
-        """Its last hook has returned, so the next job need not wait for its bookkeeping."""
-        self._jobs.scheduler.rest(self.ticket)
-        self._jobs.advance()
+        """Its last hook has returned, so the next operation need not wait for its bookkeeping."""
+        self._operations.scheduler.rest(self.entry)
+        self._operations.advance()
 
     async def result(self, deadline: float) -> T:
-        """Raises HookTimeout at the deadline, and the job goes on."""
+        """Raises HookTimeout at the deadline, and the operation goes on."""
         if not await self._answer_within(deadline - self._clock.now()):
             raise HookTimeout(
                 f"timed out waiting: {self._whereabouts()}",
@@ -170,39 +182,39 @@ class Job(Generic[T]):
         return self._outcome()
 
     async def result_or_nothing(self, patience: float) -> T:
-        """Wait `patience` for its turn and then its allowance. The job ends with this wait."""
+        """Wait `patience` for its turn and then its timeout. It ends with this wait."""
         cancel = self._clock.call_later(patience, self.time_out)
 
         def begun() -> None:
             nonlocal cancel
             cancel()
-            cancel = self._clock.call_later(self._allowance, self.time_out)
+            cancel = self._clock.call_later(self._timeout, self.time_out)
 
-        self._on_first_turn = begun
+        self._on_first_slot = begun
         try:
             await self._answer_within(None)
         finally:
             cancel()
-            self._on_first_turn = None
+            self._on_first_slot = None
             if not self._answered.is_set():
-                self.abandon(Overtaken("its caller has left"))
+                self.abandon(Superseded("its caller has left"))
         return self._outcome()
 
     def abandon(self, reason: NodeplugError) -> None:
-        """Begin no further hook. Those that run keep all that the job holds."""
+        """Begin no further hook. Those that run keep all that the operation holds."""
         self.abandoned = self.abandoned or reason
-        self._jobs.scheduler.drop(self.ticket)
+        self._operations.scheduler.drop(self.entry)
         grants, self._grants = self._grants, {}
         for grant in grants.values():
             if not grant.done():
                 grant.set_exception(self.abandoned)
-        self._jobs.advance()
+        self._operations.advance()
 
     def time_out(self) -> None:
         if self._passing_fault:
             self.give_up(self._passing_fault)
-        elif self.ticket.running:
-            cause = describe(self.ticket.running[0], self._clock.now(), "timed out after")
+        elif self.entry.running:
+            cause = describe(self.entry.running[0], self._clock.now(), "timed out after")
             self.give_up(HookTimeout(cause, GIVE_TIMEOUTS))
         else:
             fix = "give each call that this hook makes a timeout, or raise Driver.parallel_hooks"
@@ -218,32 +230,32 @@ class Job(Generic[T]):
             self._value, self._error = value, error
             self._answered.set()
 
-    def grant(self, what: Ticket | Turn) -> None:
+    def grant(self, what: QueueEntry | Slot) -> None:
         if not (grant := self._grants.pop(what)).done():
             grant.set_result(None)
-        if what is not self.ticket and self._on_first_turn:
-            self._on_first_turn()
-            self._on_first_turn = None
+        if what is not self.entry and self._on_first_slot:
+            self._on_first_slot()
+            self._on_first_slot = None
 
-    async def _granted(self, what: Ticket | Turn) -> None:
+    async def _granted(self, what: QueueEntry | Slot) -> None:
         grant = self._grants[what] = asyncio.get_running_loop().create_future()
-        self._jobs.advance()
+        self._operations.advance()
         await grant
 
-    async def _take(self, turn: Turn) -> None:
+    async def _take(self, slot: Slot) -> None:
         self._raise_if_abandoned()
-        self._jobs.scheduler.ask(turn)
+        self._operations.scheduler.ask(slot)
         try:
-            await self._granted(turn)
+            await self._granted(slot)
             self._raise_if_abandoned()
         except BaseException:
-            if turn in self.ticket.running:
-                self._give_back(turn)
+            if slot in self.entry.running:
+                self._give_back(slot)
             raise
 
-    def _give_back(self, turn: Turn) -> None:
-        self._jobs.scheduler.returned(turn)
-        self._jobs.advance()
+    def _give_back(self, slot: Slot) -> None:
+        self._operations.scheduler.returned(slot)
+        self._operations.advance()
 
     def _raise_if_abandoned(self) -> None:
         if self.abandoned:
@@ -264,15 +276,15 @@ class Job(Generic[T]):
     def _whereabouts(self) -> str:
         if self._passing_fault:
             return f"a hook is being tried again after: {self._passing_fault.cause}"
-        turns = [turn for turn in self._jobs.scheduler.ahead_of(self.ticket) if turn.hook]
-        if not turns:
+        slots = [slot for slot in self._operations.scheduler.ahead_of(self.entry) if slot.hook]
+        if not slots:
             return "another instance of the driver is at work, or the disk is slow"
-        hook = describe(turns[0], self._clock.now())
-        return hook if self.ticket.running else f"it is queued, while {hook}"
+        hook = describe(slots[0], self._clock.now())
+        return hook if self.entry.running else f"it is queued, while {hook}"
 
 
-class Jobs:
-    """The jobs that share some slots. `on_change` is told when the slow hooks are other ones."""
+class Operations:
+    """Those that share some slots. `on_change` is told when the slow hooks are other ones."""
 
     def __init__(
         self, slots: int, clock: Clock, timeouts: Timeouts, metrics: Metrics, loop: HookLoop
@@ -280,13 +292,13 @@ class Jobs:
         self.clock = clock
         self.metrics = metrics
         self.scheduler = HookScheduler(slots)
-        self.stopwatch = Stopwatch(clock, timeouts, metrics, loop, self.advance, self._hung)
-        self.kinship = Kinship("")
+        self.runner = HookRunner(clock, timeouts, metrics, loop, self.advance, self._hung)
+        self.conflicts = ConflictKeys("")
         self.on_change: Callable[[], None] = lambda: None
-        self._slow: list[Turn] = []
-        self._jobs: dict[Ticket, Job[Any]] = {}
-        self._tasks: dict[Job[Any], asyncio.Task[Any]] = {}
-        self._by_key: dict[Hashable, list[Job[Any]]] = {}
+        self._slow: list[Slot] = []
+        self._operations: dict[QueueEntry, Operation[Any]] = {}
+        self._tasks: dict[Operation[Any], asyncio.Task[Any]] = {}
+        self._by_key: dict[Hashable, list[Operation[Any]]] = {}
         self._failures: asyncio.Queue[ServeError] = asyncio.Queue()
         self._has_hung = False
         self._closed: NodeplugError | None = None
@@ -296,57 +308,57 @@ class Jobs:
         self,
         key: Hashable,
         kind: Kind,
-        work: Callable[[Job[T]], Awaitable[T]],
-        allowance: float,
+        work: Callable[[Operation[T]], Awaitable[T]],
+        timeout: float,
         *,
         ids: Iterable[Hashable] = (),
         urgent: bool = False,
         last: bool = False,
         on_unheard: Callable[[Exception], None] = lambda error: None,
-    ) -> Job[T]:
-        """Single flight: the job that is under way for this key, kind and `ids`, or else a new one.
+    ) -> Operation[T]:
+        """Single flight: the operation under way for this key, kind and `ids`, or a new one.
 
         The key is a claim or a resource, and `ids` are the devices or the sandbox. `on_unheard`
-        gets a failure for which nobody is waiting any more. Only the `last` job may follow `drain`.
+        gets a failure for which nobody is waiting any more. Only the `last` may follow `drain`.
         """
         if self._closed and not last:
             raise self._closed
         earlier, ids = self._by_key.setdefault(key, []), frozenset(ids)
-        # A claim's later job may undo an earlier one. A resource's resets are independent.
+        # A claim's later operation may undo an earlier one. A resource's resets are independent.
         for each in (
             () if kind in _NEVER_JOINED else earlier if kind is Kind.RESET else earlier[-1:]
         ):
             if (each.kind, each.ids) == (kind, ids) and not each.abandoned:
                 return each
-        job: Job[T] = Job(self, kind, ids, allowance, urgent=urgent)
+        operation: Operation[T] = Operation(self, kind, ids, timeout, urgent=urgent)
 
         async def perform() -> None:
             try:
-                job.answer(await work(job))
+                operation.answer(await work(operation))
             except Exception as error:
-                job.answer(error=error)
-                if not (job.waiters or self._closed or isinstance(error, Overtaken)):
+                operation.answer(error=error)
+                if not (operation.waiters or self._closed or isinstance(error, Superseded)):
                     on_unheard(error)
             finally:
-                self._end(job, key)
+                self._end(operation, key)
 
-        earlier.append(job)
-        self._jobs[job.ticket] = job
-        self._tasks[job] = asyncio.create_task(perform())
-        return job
+        earlier.append(operation)
+        self._operations[operation.entry] = operation
+        self._tasks[operation] = asyncio.create_task(perform())
+        return operation
 
-    def about(self, key: Hashable) -> list[Job[Any]]:
+    def about(self, key: Hashable) -> list[Operation[Any]]:
         return list(self._by_key.get(key, ()))
 
     def advance(self) -> None:
         now = self.clock.now()
         for granted in self.scheduler.advance(now):
-            self._jobs[granted.ticket if isinstance(granted, Turn) else granted].grant(granted)
+            self._operations[granted.entry if isinstance(granted, Slot) else granted].grant(granted)
         if (slow := self.scheduler.slow(now)) != self._slow:
             self._slow = slow
             self.on_change()
-        if slow and (hopeless := self.scheduler.hopeless(now)):
-            self._jobs[hopeless[0]].time_out()  # which advances again
+        if slow and (blocked := self.scheduler.blocked(now)):
+            self._operations[blocked[0]].time_out()  # which advances again
 
     async def supervise(self) -> NoReturn:
         """Raise ServeError once a hook is stuck and cannot be ended."""
@@ -355,7 +367,7 @@ class Jobs:
     async def drain(self, seconds: float) -> bool:
         """Let running hooks return and be recorded, for a time. Says whether all have ended."""
         self._give_up_all(PrepareError("the plugin is stopping", "try again"))
-        begun = [task for job, task in self._tasks.items() if job.ticket.begun]
+        begun = [task for operation, task in self._tasks.items() if operation.entry.begun]
         if begun and not self._has_hung:
             with contextlib.suppress(TimeoutError):
                 async with self.clock.timeout(seconds):
@@ -370,27 +382,27 @@ class Jobs:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        self.stopwatch.close()
+        self.runner.close()
         if self._owed:
             threading.Thread(target=self._settle, name="nodeplug-locks", daemon=True).start()
 
-    def _end(self, job: Job[Any], key: Hashable) -> None:
-        job.answer(error=self._closed)
-        self.scheduler.leave(job.ticket)
-        del self._jobs[job.ticket], self._tasks[job]
-        self._by_key[key].remove(job)
+    def _end(self, operation: Operation[Any], key: Hashable) -> None:
+        operation.answer(error=self._closed)
+        self.scheduler.leave(operation.entry)
+        del self._operations[operation.entry], self._tasks[operation]
+        self._by_key[key].remove(operation)
         if not self._by_key[key]:
             del self._by_key[key]
         task = asyncio.current_task()
-        if task and task.cancelling() and self.stopwatch.unfinished:
-            self._owed += job.at_end
+        if task and task.cancelling() and self.runner.unfinished:
+            self._owed += operation.at_end
         else:
-            for release in job.at_end:
+            for release in operation.at_end:
                 release()
         self.advance()
 
     def _settle(self) -> None:
-        for execution in self.stopwatch.unfinished:
+        for execution in self.runner.unfinished:
             execution.returned.wait()
         for release in self._owed:
             release()
@@ -402,11 +414,11 @@ class Jobs:
 
     def _give_up_all(self, reason: NodeplugError) -> None:
         self._closed = self._closed or reason
-        jobs = list(self._jobs.values())
-        for job in jobs:  # first, or one would be given the turn that another gives up
-            self.scheduler.drop(job.ticket)
-        for job in jobs:
-            job.give_up(reason)
+        operations = list(self._operations.values())
+        for operation in operations:  # first, or one would be given the turn that another gives up
+            self.scheduler.drop(operation.entry)
+        for operation in operations:
+            operation.give_up(reason)
 
 
 # A device is first avoided for this many times `Timeouts.stuck`, which is what a try can cost.
@@ -429,26 +441,26 @@ class Hooks:
     ) -> None:
         self._driver = driver
         self._loop = HookLoop()
-        self._jam: Reason | None = None
+        self._saturation: Reason | None = None
         timeouts = driver.timeouts
-        self.jobs = Jobs(driver.parallel_hooks, clock, timeouts, metrics, self._loop)
-        self.jobs.kinship = Kinship(driver.name)
-        self.stuck = StuckDevices(
+        self.operations = Operations(driver.parallel_hooks, clock, timeouts, metrics, self._loop)
+        self.operations.conflicts = ConflictKeys(driver.name)
+        self.quarantine = Quarantine(
             stuck_directories, boot_id, clock, _FIRST_BACK_OFF * timeouts.stuck
         )
         # Apart from the others, so that health stays current while they are slow.
-        self._scans = Jobs(1, clock, timeouts, metrics, self._loop)
-        metrics.sample(QUEUED_JOBS, lambda: self.jobs.scheduler.queued)
+        self._scans = Operations(1, clock, timeouts, metrics, self._loop)
+        metrics.sample(QUEUED_JOBS, lambda: self.operations.scheduler.queued)
 
     async def supervise(self) -> None:
         """Raise ServeError once a hook is stuck and cannot be ended."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.jobs.supervise())
+            tasks.create_task(self.operations.supervise())
             tasks.create_task(self._scans.supervise())
-            tasks.create_task(self.stuck.follow())
+            tasks.create_task(self.quarantine.follow())
 
     async def start(self) -> None:
-        await self.stuck.load()
+        await self.quarantine.load()
         try:
             await self._alone("start", (), _ignore, self._driver.timeouts.stuck)
         except HookCrashed as error:
@@ -459,7 +471,7 @@ class Hooks:
     async def stop(self) -> None:
         """Run the `stop` hook after all others. A failure is only logged: serving ends anyway."""
         seconds = self._driver.timeouts.stop
-        if not await self.jobs.drain(seconds):
+        if not await self.operations.drain(seconds):
             log.warning("stopping while a hook still runs, so the stop hook is left out")
             return
         try:
@@ -469,30 +481,32 @@ class Hooks:
 
     async def close(self) -> None:
         try:
-            await asyncio.gather(self.jobs.close(), self._scans.close())
+            await asyncio.gather(self.operations.close(), self._scans.close())
         finally:
             self._loop.close()
 
     async def discover(
-        self, digest: Callable[[Any], T], afterwards: Callable[[], None] = lambda: None
+        self, convert: Callable[[Any], T], afterwards: Callable[[], None] = lambda: None
     ) -> T:
-        """Both run on the hook's thread: `digest` on its result, `afterwards` even if it raised."""
+        """On the hook's thread, `convert` gets its result and `afterwards` runs in any case."""
 
         def scan(finish: Finish) -> T:
             try:
-                return digest(finish(self._driver.discover()))
+                return convert(finish(self._driver.discover()))
             finally:
                 afterwards()
 
-        seconds, work = self._driver.timeouts.discover, Work("discover", scan)
-        job = self._scans.join(None, Kind.HOOK, lambda job: job.run(work), seconds, urgent=True)
-        return await job.result_or_nothing(seconds)
+        seconds, work = self._driver.timeouts.discover, HookCall("discover", scan)
+        operation = self._scans.join(
+            None, Kind.HOOK, lambda operation: operation.run(work), seconds, urgent=True
+        )
+        return await operation.result_or_nothing(seconds)
 
     async def prefer(
         self, available: Sequence[Device], required: Sequence[Device], count: int
     ) -> list[str]:
         """The IDs of the chosen devices. Advice is not worth making the node wait."""
-        if not self.jobs.scheduler.has_free_slot:
+        if not self.operations.scheduler.has_free_slot:
             return []
         seconds = self._driver.timeouts.allocate
         return await self._alone("prefer", (available, required, count), _ids, seconds) or []
@@ -500,117 +514,121 @@ class Hooks:
     @contextlib.asynccontextmanager
     async def reserve(
         self,
-        job: Job[Any],
+        operation: Operation[Any],
         devices: Sequence[Device],
         *,
         meanwhile: Callable[[], Awaitable[None]] | None = None,
         more: bool = False,
     ) -> AsyncIterator["Reservation"]:
-        """The lock on devices. The block begins when hooks can run on them, at the job's priority.
+        """The lock on devices. The block begins when the operation's hooks can run on them.
 
-        That may take minutes, so look at the devices again. `meanwhile` runs while the job queues,
-        for what must be on disk before a hook. The devices stay locked until the job ends, but
-        after the block the next job's hooks need not wait, unless `more` of this one's follow.
+        That may take minutes, so look at the devices again. `meanwhile` runs while it queues, for
+        what must be on disk before a hook. The devices stay locked until the operation ends, but
+        after the block others' hooks need not wait for it, unless `more` of its own follow.
         """
         if devices:
-            await job.hold(devices=devices)
-            job._line_up(devices)
-            await self.refuse_stuck(devices)
+            await operation.hold(devices=devices)
+            operation._line_up(devices)
+            await self.refuse_quarantined(devices)
         if meanwhile:
             await meanwhile()
         if devices:
-            await job._reach_the_front()
-            await self.refuse_stuck(devices)
-        yield Reservation(functools.partial(self._on, job))
+            await operation._reach_the_front()
+            await self.refuse_quarantined(devices)
+        yield Reservation(functools.partial(self._on, operation))
         if not more:
-            job._step_aside()
+            operation._step_aside()
 
     def state(self) -> HookState:
         """A pod that got a device whose hooks cannot run could only fail or hang."""
-        scheduler, now, kinship = self.jobs.scheduler, self.jobs.clock.now(), self.jobs.kinship
+        scheduler, now, conflicts = (
+            self.operations.scheduler,
+            self.operations.clock.now(),
+            self.operations.conflicts,
+        )
         resets, fix = defines(self._driver, "reset"), "wait for it"
-        if jam := self.jam():
-            return HookState(resets, lambda _: jam)
+        if saturation := self.saturation():
+            return HookState(resets, lambda _: saturation)
         busy: dict[Hashable, Reason] = {}
-        for turn in scheduler.slow(now):
-            reason = Reason("slow-hook", f"the {turn.hook} hook is slow on its hardware", fix)
-            busy |= dict.fromkeys(turn.hardware, reason)
-        for identity in self.stuck.avoided:
+        for slot in scheduler.slow(now):
+            reason = Reason("slow-hook", f"the {slot.hook} hook is slow on its hardware", fix)
+            busy |= dict.fromkeys(slot.conflict_keys, reason)
+        for identity in self.quarantine.avoided:
             busy[identity] = Reason("slow-hook", f"a hook hung on {identity[1]}", "repair it")
 
         def blocked(device: Device) -> Reason | None:
-            return next(filter(None, map(busy.get, kinship.hardware([device]))), None)
+            return next(filter(None, map(busy.get, conflicts.conflict_keys([device]))), None)
 
         return HookState(resets, blocked if busy else None)
 
-    def jam(self) -> Reason | None:
+    def saturation(self) -> Reason | None:
         """If slow hooks have every slot, and a pod would need one."""
-        scheduler, now = self.jobs.scheduler, self.jobs.clock.now()
+        scheduler, now = self.operations.scheduler, self.operations.clock.now()
         needs_slot = defines(self._driver, "prepare") or defines(self._driver, "reset")
-        if not (needs_slot and scheduler.is_jammed(now)):
-            self._jam = None
-        elif not self._jam:
-            self._jam = Reason(
+        if not (needs_slot and scheduler.is_saturated(now)):
+            self._saturation = None
+        elif not self._saturation:
+            self._saturation = Reason(
                 "slow-hook",
                 f"no device is offered: {describe(scheduler.slow(now)[0], now)}, and no other hook "
                 "can run",
                 "wait for it; if it is healthy, raise Driver.timeouts or parallel_hooks",
             )
-            log.warning("%s", self._jam)
-        return self._jam
+            log.warning("%s", self._saturation)
+        return self._saturation
 
-    async def refuse_stuck(self, devices: Iterable[Device]) -> None:
-        await self.stuck.refuse(map(self.jobs.kinship.identity, devices))
+    async def refuse_quarantined(self, devices: Iterable[Device]) -> None:
+        await self.quarantine.refuse(map(self.operations.conflicts.identity, devices))
 
     async def _on(
         self,
-        job: Job[Any],
+        operation: Operation[Any],
         devices: Sequence[Device],
         api: Api,
         hook: str,
         argument: object,
-        digest: Callable[[Any], T],
+        convert: Callable[[Any], T],
         *further: object,
     ) -> T | None:
         if not defines(self._driver, hook):
             return None
-        identities = [self.jobs.kinship.identity(device) for device in devices]
-        work = Work(
+        identities = [self.operations.conflicts.identity(device) for device in devices]
+        work = HookCall(
             hook,
-            self._call(hook, (argument, *further), digest),
+            self._call(hook, (argument, *further), convert),
             devices,
             retried=True,
-            on_stuck=lambda: self.stuck.remember(api, hook, identities),
+            on_stuck=lambda: self.quarantine.remember(api, hook, identities),
         )
-        result = await _logging_a_crash(job, work)
-        await self.stuck.forgive(hook, identities)
+        result = await _logging_a_crash(operation, work)
+        await self.quarantine.clear(hook, identities)
         return result
 
     async def _alone(
-        self, hook: str, arguments: tuple[Any, ...], digest: Callable[[Any], T], seconds: float
+        self, hook: str, arguments: tuple[Any, ...], convert: Callable[[Any], T], seconds: float
     ) -> T | None:
-        """As a job of its own, on no device."""
+        """As an operation of its own, on no device."""
         if not defines(self._driver, hook):
             return None
-        work = Work(hook, self._call(hook, arguments, digest), retried=True)
-        job = self.jobs.join(
+        work = HookCall(hook, self._call(hook, arguments, convert), retried=True)
+        operation = self.operations.join(
             None,
             Kind.HOOK,
-            lambda job: _logging_a_crash(job, work),
+            lambda operation: _logging_a_crash(operation, work),
             seconds,
             urgent=True,
             last=hook == "stop",
         )
-        return await job.result_or_nothing(seconds)
+        return await operation.result_or_nothing(seconds)
 
     def _call(
-        self, hook: str, arguments: tuple[Any, ...], digest: Callable[[Any], T]
+        self, hook: str, arguments: tuple[Any, ...], convert: Callable[[Any], T]
     ) -> Callable[[Finish], T]:
         def call(finish: Finish) -> T:
             returned = getattr(self._driver, hook)(*arguments)
             if hook != "prefer" and (inspect.isgenerator(returned) or inspect.isasyncgen(returned)):
                 raise DriverError(f"the {hook} hook is a generator", "use return instead of yield")
-            return digest(finish(returned))
+            return convert(finish(returned))
 
         return call
 
@@ -637,9 +655,9 @@ class Reservation:
         await self._run(allocation.devices, "dra", hook, allocation, _ignore, sandbox)
 
 
-async def _logging_a_crash(job: Job[Any], work: Work[T]) -> T:
+async def _logging_a_crash(operation: Operation[Any], work: HookCall[T]) -> T:
     try:
-        return await job.run(work)
+        return await operation.run(work)
     except HookCrashed as error:
         if work.hook != "start":  # which ends serving, and is reported then
             log.error("the %s hook raised an exception", work.hook, exc_info=error.__cause__)

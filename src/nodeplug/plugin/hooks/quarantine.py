@@ -27,8 +27,8 @@ _MAX_DOUBLINGS = 6
 _REREAD_SECONDS = 10  # an operator may delete a file
 
 
-class StuckDevice(PrepareError):
-    """A job was refused because of an earlier hang."""
+class Quarantined(PrepareError):
+    """An operation was refused because of an earlier hang."""
 
 
 class StuckMark(msgspec.Struct, frozen=True, rename="camel"):
@@ -46,7 +46,7 @@ class StuckMark(msgspec.Struct, frozen=True, rename="camel"):
         return self.since + self.seconds - now if boot_id == self.boot_id else 0
 
 
-class StuckDevices:
+class Quarantine:
     """`on_change` is told whenever `avoided` may have changed."""
 
     def __init__(
@@ -110,7 +110,7 @@ class StuckDevices:
                     self._unsaved[path] = mark
                     log.error("cannot write %s: %s, so a restart forgets it", path, error.strerror)
 
-    async def forgive(self, hook: str, devices: Iterable[Identity]) -> None:
+    async def clear(self, hook: str, devices: Iterable[Identity]) -> None:
         """Only the hook that hung proves that the device works, and starts the back-off afresh."""
         cured = set(devices) if self._marks else ()
         for path, mark in list(self._marks.items()):
@@ -127,8 +127,8 @@ class StuckDevices:
     def _left(self, mark: StuckMark) -> float:
         return mark.seconds_left(self._boot_id, self._clock.now())
 
-    def _refusal(self, path: Path, mark: StuckMark) -> StuckDevice:
-        return StuckDevice(
+    def _refusal(self, path: Path, mark: StuckMark) -> Quarantined:
+        return Quarantined(
             f"device {mark.id} of {mark.resource} is withheld for another "
             f"{math.ceil(self._left(mark))} s, because the {mark.hook} hook hung on it",
             f"repair the device; to try it sooner, delete {path}",

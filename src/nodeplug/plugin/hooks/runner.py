@@ -20,7 +20,7 @@ from nodeplug._text import first_few
 from nodeplug.driver import Timeouts
 from nodeplug.errors import NodeplugError, PrepareError, ServeError
 from nodeplug.model import Device
-from nodeplug.plugin.hooks.scheduler import Turn
+from nodeplug.plugin.hooks.scheduler import Slot
 from nodeplug.plugin.observe.metrics import HOOK_CALLS, HOOK_DURATION, RUNNING_HOOKS, Metrics
 from nodeplug.plugin.snapshot import MAX_DEVICES
 
@@ -190,7 +190,7 @@ class HookCrashed(PrepareError):
 
 
 @dataclass(frozen=True)
-class Work(Generic[T]):
+class HookCall(Generic[T]):
     """Author's code, under a hook's name. `on_stuck` gets to finish before anything is ended."""
 
     hook: str
@@ -200,12 +200,12 @@ class Work(Generic[T]):
     on_stuck: Callable[[], Awaitable[None]] | None = None
 
 
-def describe(turn: Turn, now: float, verb: str = "has run for") -> str:
-    where = f" on {first_few(turn.devices, 4)}" if turn.devices else ""
-    return f"the {turn.hook} hook {verb} {round(now - turn.began, 1):g} s{where}"
+def describe(slot: Slot, now: float, verb: str = "has run for") -> str:
+    where = f" on {first_few(slot.devices, 4)}" if slot.devices else ""
+    return f"the {slot.hook} hook {verb} {round(now - slot.began, 1):g} s{where}"
 
 
-class Stopwatch:
+class HookRunner:
     """`on_slow` is called when a hook turns slow, and `on_hung` when one cannot be ended."""
 
     def __init__(
@@ -225,38 +225,38 @@ class Stopwatch:
         self._on_hung = on_hung
         self.unfinished: set[Execution] = set()
 
-    async def run(self, work: Work[T], turn: Turn) -> T:
+    async def run(self, work: HookCall[T], slot: Slot) -> T:
         """Return only once the author's code has. Raises NodeplugError."""
         execution = self._threads.start(work.run)
         self.unfinished.add(execution)
         self._metrics.add(RUNNING_HOOKS, work.hook)
         try:
-            if await self._ends_within(execution, turn, turn.allowance):
+            if await self._ends_within(execution, slot, slot.timeout):
                 self._metrics.add(HOOK_CALLS, work.hook, "error" if execution.error else "ok")
             else:
                 self._metrics.add(HOOK_CALLS, work.hook, "timeout")
-                await self._sit_out(execution, work, turn)
+                await self._sit_out(execution, work, slot)
         finally:
             if execution.done.is_set():
                 self.unfinished.discard(execution)
             self._metrics.add(RUNNING_HOOKS, work.hook, amount=-1)
-            self._metrics.observe(HOOK_DURATION, work.hook, value=self._clock.now() - turn.began)
+            self._metrics.observe(HOOK_DURATION, work.hook, value=self._clock.now() - slot.began)
         return _result(work, execution)
 
     def close(self) -> None:
         self._threads.close()
 
-    async def _sit_out(self, execution: Execution, work: Work[Any], turn: Turn) -> None:
-        log.warning("%s, which is slow; it goes on", describe(turn, self._clock.now()))
+    async def _sit_out(self, execution: Execution, work: HookCall[Any], slot: Slot) -> None:
+        log.warning("%s, which is slow; it goes on", describe(slot, self._clock.now()))
         self._on_slow()
-        if await self._ends_within(execution, turn, self._timeouts.stuck):
-            log.info("%s", describe(turn, self._clock.now(), "returned after"))
+        if await self._ends_within(execution, slot, self._timeouts.stuck):
+            log.info("%s", describe(slot, self._clock.now(), "returned after"))
             return
         if work.on_stuck:
             await work.on_stuck()
         if execution.done.is_set():
             return
-        cause = describe(turn, self._clock.now(), "has hung for")
+        cause = describe(slot, self._clock.now(), "has hung for")
         if execution.cancel() and await self._clock.wait(execution.done, self._timeouts.stop):
             # Also if it caught that and returned: half a wipe must not pass for a whole one.
             error = HookTimeout(f"{cause}, and was cancelled", GIVE_TIMEOUTS)
@@ -265,16 +265,16 @@ class Stopwatch:
         self._on_hung(ServeError(cause, GIVE_TIMEOUTS))
         await execution.done.wait()
 
-    async def _ends_within(self, execution: Execution, turn: Turn, seconds: float) -> bool:
+    async def _ends_within(self, execution: Execution, slot: Slot, seconds: float) -> bool:
         # A timer may fire a hair early, and the scheduler must agree that the time is up.
-        while (left := turn.began + seconds - self._clock.now()) > 0:
+        while (left := slot.began + seconds - self._clock.now()) > 0:
             if await self._clock.wait(execution.done, left):
                 return True
         await asyncio.sleep(0)  # its answer may be in the loop's queue
         return execution.done.is_set()
 
 
-def _result(work: Work[T], execution: Execution) -> T:
+def _result(work: HookCall[T], execution: Execution) -> T:
     error = execution.error
     if isinstance(error, NodeplugError):
         raise error from None

@@ -1,7 +1,7 @@
 """Whose turn it is. A state machine without I/O, threads or a clock of its own.
 
-A job first *holds* things, such as its claim and then its devices, and keeps them to its end. Each
-of its hooks then needs a *turn*: one of the slots, while no hook runs on related hardware.
+An operation first *holds* things, such as its claim and then its devices, and keeps them to its
+end. Each of its hooks then needs a *slot*, while no hook runs on related hardware.
 
 Callers report what has happened, and `advance` says who may go on because of it.
 """
@@ -21,175 +21,177 @@ _RANK = operator.attrgetter("urgent", "begun", "seniority")
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
-    """A job, as the scheduler knows it. The whole node waits for an `urgent` one."""
+class QueueEntry:
+    """An operation, as the scheduler knows it. The whole node waits for an `urgent` one."""
 
     seniority: int  # lower for each later one
     urgent: bool
     holds: set[Hashable] = field(default_factory=set)  # with those that it still waits for
-    hardware: Keys = frozenset()  # all that its hooks will touch
+    conflict_keys: Keys = frozenset()  # all that its hooks will touch
     begun: bool = False
     expected: bool = False  # it is about to ask for a turn, so a slot is kept for it
-    waiting: list["Turn"] = field(default_factory=list)
-    running: list["Turn"] = field(default_factory=list)
+    waiting: list["Slot"] = field(default_factory=list)
+    running: list["Slot"] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
-class Turn:
-    """One hook's use of a slot. It is slow after `allowance` seconds of its own."""
+class Slot:
+    """One hook's use of a slot. It is slow after `timeout` seconds of its own."""
 
-    ticket: Ticket
-    hardware: Keys
-    allowance: float
+    entry: QueueEntry
+    conflict_keys: Keys
+    timeout: float
     hook: str = ""
     devices: tuple[str, ...] = ()
     began: float = 0
 
     def is_slow(self, now: float) -> bool:
-        return now >= self.began + self.allowance
+        return now >= self.began + self.timeout
 
 
 class HookScheduler:
     def __init__(self, slots: int) -> None:
         self._slots = slots
         self._numbers = itertools.count(step=-1)
-        self._holders: dict[Hashable, list[Ticket]] = {}  # the first holds it, the others wait
-        self._wanting: dict[Ticket, None] = {}  # those that wait to hold something
-        self._unchecked: dict[Ticket, None] = {}  # those of them whose wait may be over
-        self._line: dict[Ticket, None] = {}  # those with a turn running, asked for or expected
-        self.running: list[Turn] = []
+        self._holders: dict[Hashable, list[QueueEntry]] = {}  # the first holds it, the others wait
+        self._wanting: dict[QueueEntry, None] = {}  # those that wait to hold something
+        self._unchecked: dict[QueueEntry, None] = {}  # those of them whose wait may be over
+        self._line: dict[QueueEntry, None] = {}  # those with a turn running, asked for or expected
+        self.running: list[Slot] = []
 
     @property
     def queued(self) -> int:
-        """Jobs that wait for another job."""
+        """Operations that wait for another operation."""
         return len(self._wanting) + sum(bool(t.waiting and not t.running) for t in self._line)
 
     @property
     def has_free_slot(self) -> bool:
         return len(self.running) < self._slots
 
-    def arrive(self, *, urgent: bool = False) -> Ticket:
-        return Ticket(next(self._numbers), urgent)
+    def arrive(self, *, urgent: bool = False) -> QueueEntry:
+        return QueueEntry(next(self._numbers), urgent)
 
-    def hold(self, ticket: Ticket, keys: Iterable[Hashable]) -> None:
+    def hold(self, entry: QueueEntry, keys: Iterable[Hashable]) -> None:
         """Queue for all of them at once. A claim before devices, so that there is no deadlock."""
-        for key in set(keys) - ticket.holds:
-            self._holders.setdefault(key, []).append(ticket)
-            ticket.holds.add(key)
-        self._wanting[ticket] = self._unchecked[ticket] = None
+        for key in set(keys) - entry.holds:
+            self._holders.setdefault(key, []).append(entry)
+            entry.holds.add(key)
+        self._wanting[entry] = self._unchecked[entry] = None
 
-    def expect(self, ticket: Ticket, hardware: Keys) -> None:
-        """Keep the job's place while it is between hooks, as when it writes its record.
+    def expect(self, entry: QueueEntry, conflict_keys: Keys) -> None:
+        """Keep the operation's place while it is between hooks, as when it writes its record.
 
         Otherwise every claim's quick `prepare` would queue behind all the others' slow resets.
         """
-        ticket.hardware |= hardware
-        ticket.expected = True
-        self._line[ticket] = None
+        entry.conflict_keys |= conflict_keys
+        entry.expected = True
+        self._line[entry] = None
 
-    def rest(self, ticket: Ticket) -> None:
-        """It needs no turn soon, so later jobs may pass. It keeps what it holds."""
-        ticket.expected = False
-        self._tidy(ticket)
+    def rest(self, entry: QueueEntry) -> None:
+        """It needs no turn soon, so later operations may pass. It keeps what it holds."""
+        entry.expected = False
+        self._tidy(entry)
 
-    def ask(self, turn: Turn) -> None:
-        self.expect(turn.ticket, turn.hardware)
-        turn.ticket.waiting.append(turn)
+    def ask(self, slot: Slot) -> None:
+        self.expect(slot.entry, slot.conflict_keys)
+        slot.entry.waiting.append(slot)
 
-    def returned(self, turn: Turn) -> None:
-        self.running.remove(turn)
-        turn.ticket.running.remove(turn)
-        self._tidy(turn.ticket)
+    def returned(self, slot: Slot) -> None:
+        self.running.remove(slot)
+        slot.entry.running.remove(slot)
+        self._tidy(slot.entry)
 
-    def drop(self, ticket: Ticket) -> None:
+    def drop(self, entry: QueueEntry) -> None:
         """It gets nothing more. Its running hooks keep their slots, and it keeps what it holds."""
-        ticket.waiting.clear()
-        self._wanting.pop(ticket, None)
-        self.rest(ticket)
+        entry.waiting.clear()
+        self._wanting.pop(entry, None)
+        self.rest(entry)
 
-    def leave(self, ticket: Ticket) -> None:
-        assert not ticket.running, "a job outlasts its hooks"
-        self.drop(ticket)
-        for key in ticket.holds:
-            self._holders[key].remove(ticket)
+    def leave(self, entry: QueueEntry) -> None:
+        assert not entry.running, "a job outlasts its hooks"
+        self.drop(entry)
+        for key in entry.holds:
+            self._holders[key].remove(entry)
             if self._holders[key]:
                 self._unchecked[self._holders[key][0]] = None
             else:
                 del self._holders[key]
-        ticket.holds.clear()
+        entry.holds.clear()
 
-    def advance(self, now: float) -> list[Ticket | Turn]:
-        """The jobs that now hold all that they asked for, and the turns that begin."""
-        granted: list[Ticket | Turn] = list(self._grant_holds()) if self._unchecked else []
-        if self.has_free_slot and any(ticket.waiting for ticket in self._line):
-            granted += self._grant_turns(now)
+    def advance(self, now: float) -> list[QueueEntry | Slot]:
+        """The operations that now hold all that they asked for, and the turns that begin."""
+        granted: list[QueueEntry | Slot] = list(self._grant_holds()) if self._unchecked else []
+        if self.has_free_slot and any(entry.waiting for entry in self._line):
+            granted += self._grant_slots(now)
         return granted
 
-    def slow(self, now: float) -> list[Turn]:
-        return [turn for turn in self.running if turn.is_slow(now)]
+    def slow(self, now: float) -> list[Slot]:
+        return [slot for slot in self.running if slot.is_slow(now)]
 
-    def is_jammed(self, now: float) -> bool:
+    def is_saturated(self, now: float) -> bool:
         """Whether a slow hook has taken the last slot."""
         return len(self.slow(now)) == self._slots
 
-    def ahead_of(self, ticket: Ticket) -> list[Turn]:
-        """The running hooks that the job waits for: its own, those in its way, or else all."""
-        return ticket.running or self._in_the_way(ticket) or self.running
+    def ahead_of(self, entry: QueueEntry) -> list[Slot]:
+        """The running hooks that it waits for: its own, those in its way, or else all."""
+        return entry.running or self._in_the_way(entry) or self.running
 
-    def hopeless(self, now: float) -> list[Ticket]:
-        """Urgent jobs that wait for a slow hook. That may never end, and the node stands still."""
+    def blocked(self, now: float) -> list[QueueEntry]:
+        """Urgent ones that wait for a slow hook. That may never end, and the node stands still."""
         if not (slow := self.slow(now)):
             return []
         return [
-            ticket
-            for ticket in (*self._wanting, *(t for t in self._line if t.waiting))
-            if ticket.urgent
-            and (len(slow) == self._slots or any(turn in slow for turn in self._in_the_way(ticket)))
+            entry
+            for entry in (*self._wanting, *(t for t in self._line if t.waiting))
+            if entry.urgent
+            and (len(slow) == self._slots or any(slot in slow for slot in self._in_the_way(entry)))
         ]
 
-    def _in_the_way(self, ticket: Ticket) -> list[Turn]:
-        holders = {self._holders[key][0] for key in ticket.holds}
-        return [t for t in self.running if t.ticket in holders or t.hardware & ticket.hardware]
+    def _in_the_way(self, entry: QueueEntry) -> list[Slot]:
+        holders = {self._holders[key][0] for key in entry.holds}
+        return [
+            t for t in self.running if t.entry in holders or t.conflict_keys & entry.conflict_keys
+        ]
 
-    def _tidy(self, ticket: Ticket) -> None:
-        if not (ticket.expected or ticket.waiting or ticket.running):
-            self._line.pop(ticket, None)
+    def _tidy(self, entry: QueueEntry) -> None:
+        if not (entry.expected or entry.waiting or entry.running):
+            self._line.pop(entry, None)
 
-    def _grant_holds(self) -> Iterator[Ticket]:
+    def _grant_holds(self) -> Iterator[QueueEntry]:
         unchecked, self._unchecked = self._unchecked, {}
-        for ticket in unchecked:
-            if ticket in self._wanting and all(self._holders[k][0] is ticket for k in ticket.holds):
-                del self._wanting[ticket]
-                yield ticket
+        for entry in unchecked:
+            if entry in self._wanting and all(self._holders[k][0] is entry for k in entry.holds):
+                del self._wanting[entry]
+                yield entry
 
-    def _grant_turns(self, now: float) -> Iterator[Turn]:
+    def _grant_slots(self, now: float) -> Iterator[Slot]:
         free = self._slots - len(self.running)
-        taken = {key for turn in self.running for key in turn.hardware}
-        hung = {key for turn in self.slow(now) for key in turn.hardware}
-        for ticket in sorted(self._line, key=_RANK, reverse=True):
-            between_hooks = not (ticket.running or ticket.waiting)
-            if between_hooks and (ticket.begun or taken.isdisjoint(ticket.hardware)):
+        taken = {key for slot in self.running for key in slot.conflict_keys}
+        hung = {key for slot in self.slow(now) for key in slot.conflict_keys}
+        for entry in sorted(self._line, key=_RANK, reverse=True):
+            between_hooks = not (entry.running or entry.waiting)
+            if between_hooks and (entry.begun or taken.isdisjoint(entry.conflict_keys)):
                 free -= 1
-            for turn in list(ticket.waiting):
-                if free and taken.isdisjoint(turn.hardware):
+            for slot in list(entry.waiting):
+                if free and taken.isdisjoint(slot.conflict_keys):
                     free -= 1
-                    taken |= turn.hardware
-                    yield self._begin(turn, now)
+                    taken |= slot.conflict_keys
+                    yield self._begin(slot, now)
             if not free:
                 return
-            # Later jobs keep off this one's hardware, unless that would spread a hang.
-            if hung.isdisjoint(ticket.hardware):
-                taken |= ticket.hardware
+            # Later operations keep off this one's hardware, unless that would spread a hang.
+            if hung.isdisjoint(entry.conflict_keys):
+                taken |= entry.conflict_keys
 
-    def _begin(self, turn: Turn, now: float) -> Turn:
-        turn.began, turn.ticket.begun = now, True
-        turn.ticket.waiting.remove(turn)
-        turn.ticket.running.append(turn)
-        self.running.append(turn)
-        return turn
+    def _begin(self, slot: Slot, now: float) -> Slot:
+        slot.began, slot.entry.begun = now, True
+        slot.entry.waiting.remove(slot)
+        slot.entry.running.append(slot)
+        self.running.append(slot)
+        return slot
 
 
-class Kinship:
+class ConflictKeys:
     def __init__(self, domain: str) -> None:
         self._domain = domain
         self._whole_of: dict[str, str] = {}
@@ -206,7 +208,7 @@ class Kinship:
     def identity(self, device: Device) -> tuple[str, str]:
         return full_name(device.resource, self._domain), device.id
 
-    def hardware(self, devices: Iterable[Device]) -> Keys:
+    def conflict_keys(self, devices: Iterable[Device]) -> Keys:
         """Two devices have something in common if, and only if, these share a key."""
         return frozenset(key for device in devices for key in self._keys(device))
 

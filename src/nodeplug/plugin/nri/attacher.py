@@ -1,4 +1,4 @@
-"""Inside a claim's job: `attach` and `detach`, with what is owed on disk before either runs."""
+"""A claim's `attach` and `detach`, with what is owed on disk before either runs."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.claims import transitions
 from nodeplug.plugin.dra.claims.operations import Claims
 from nodeplug.plugin.dra.claims.records import Record
-from nodeplug.plugin.hooks.operations import Job, Kind, Overtaken, Reservation
+from nodeplug.plugin.hooks.operations import Kind, Operation, Reservation, Superseded
 from nodeplug.plugin.nri.attachments import Attachment, AttachmentStore, StoredSandbox
 from nodeplug.plugin.nri.connection import RuntimeConnection
 from nodeplug.plugin.nri.driver import Sandbox
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Attacher:
-    """It adds two kinds of job to a claim's, and has a say before `prepare` and `unprepare`."""
+    """It adds two kinds of operation, and has a say before `prepare` and `unprepare`."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Attacher:
         self._claims = claims
         self._attachments = attachments
         self._runtime = runtime
-        self._attaching: dict[Job[bool], str] = {}
+        self._attaching: dict[Operation[bool], str] = {}
         # The sandbox follows `prepare` at once, and a runtime without its plugin starts it anyway.
         claims.before_prepare, claims.after_prepare = self._before_prepare, runtime.wait
         claims.steps.before_unprepare = self._before_unprepare
@@ -49,28 +49,32 @@ class Attacher:
         clock = self._context.clock
         seconds = deadline - clock.now()
         work = functools.partial(self._attach, sandbox=sandbox)
-        job: Job[bool] = self._claims.join(uid, Kind.ATTACH, work, allowance=seconds, urgent=True)
-        self._attaching[job] = sandbox.id
-        cancel = clock.call_later(seconds, job.time_out)
+        operation: Operation[bool] = self._claims.join(
+            uid, Kind.ATTACH, work, timeout=seconds, urgent=True
+        )
+        self._attaching[operation] = sandbox.id
+        cancel = clock.call_later(seconds, operation.time_out)
         try:
-            return await job.result_or_nothing(seconds)
+            return await operation.result_or_nothing(seconds)
         finally:
             cancel()
-            del self._attaching[job]
+            del self._attaching[operation]
 
     def call_off(self, sandbox_id: str) -> None:
         """Begin no further `attach` for it. One that has begun is on disk by now."""
-        for job in [job for job, its_id in self._attaching.items() if its_id == sandbox_id]:
-            job.give_up(Overtaken("the sandbox has stopped"))
+        for operation in [
+            operation for operation, its_id in self._attaching.items() if its_id == sandbox_id
+        ]:
+            operation.give_up(Superseded("the sandbox has stopped"))
 
     async def detach(self, uid: str, sandbox_id: str, deadline: float, *, urgent: bool) -> None:
-        """An urgent job goes first, but fails rather than wait for a slow hook."""
+        """An urgent operation goes first, but fails rather than wait for a slow hook."""
 
-        async def detach(job: Job[None], record: Record | None) -> None:
-            await self._detach(job, uid, record, sandbox_id)
+        async def detach(operation: Operation[None], record: Record | None) -> None:
+            await self._detach(operation, uid, record, sandbox_id)
 
-        job = self._claims.join(uid, Kind.DETACH, detach, ids=[sandbox_id], urgent=urgent)
-        await job.result(deadline)
+        operation = self._claims.join(uid, Kind.DETACH, detach, ids=[sandbox_id], urgent=urgent)
+        await operation.result(deadline)
 
     async def _before_prepare(self, claim: Object, deadline: float) -> None:
         if any(user.get("resource") != "pods" for user in list_at(claim, "status", "reservedFor")):
@@ -80,7 +84,9 @@ class Attacher:
             )
         await self._runtime.wait(deadline)
 
-    async def _attach(self, job: Job[Any], record: Record | None, sandbox: Sandbox) -> bool:
+    async def _attach(
+        self, operation: Operation[Any], record: Record | None, sandbox: Sandbox
+    ) -> bool:
         """False if that had been done already, as by another instance."""
         if not (record and transitions.is_prepared(record, self._context.boot_id)):
             raise PrepareError("the pod's claim is not prepared", "see the driver's log")
@@ -88,9 +94,11 @@ class Attacher:
         earlier = await asyncio.to_thread(self._attachments.of_claim, record.uid)
         if any(each.sandbox.id == sandbox.id and each.state == "attached" for each in earlier):
             return False
-        await self._claims.steps.hold(job, record)
-        await self._undo(job, record, [a for a in earlier if a.sandbox.pod_uid == sandbox.pod_uid])
-        async with self._reserve(job, record, exact=True) as (run, allocations):
+        await self._claims.steps.hold(operation, record)
+        await self._undo(
+            operation, record, [a for a in earlier if a.sandbox.pod_uid == sandbox.pod_uid]
+        )
+        async with self._reserve(operation, record, exact=True) as (run, allocations):
             await asyncio.to_thread(self._attachments.write, replace(done, state="changing"))
             await together(run.in_sandbox("attach", each, sandbox) for each in allocations)
         await asyncio.to_thread(self._attachments.write, done)
@@ -98,25 +106,30 @@ class Attacher:
         return True
 
     async def _detach(
-        self, job: Job[Any], uid: str, record: Record | None, sandbox_id: str
+        self, operation: Operation[Any], uid: str, record: Record | None, sandbox_id: str
     ) -> None:
         owed = await asyncio.to_thread(self._attachments.of_claim, uid)
         owed = [attachment for attachment in owed if attachment.sandbox.id == sandbox_id]
         if record and owed:
-            await self._claims.steps.hold(job, record)
-            await self._undo(job, record, owed)
+            await self._claims.steps.hold(operation, record)
+            await self._undo(operation, record, owed)
         elif owed:  # its record has been set aside
             log.error("claim %s has no record, so detach cannot run; check its links by hand", uid)
             await asyncio.to_thread(self._attachments.remove, owed[0])
 
-    async def _before_unprepare(self, job: Job[Any], record: Record) -> None:
+    async def _before_unprepare(self, operation: Operation[Any], record: Record) -> None:
         owed = await asyncio.to_thread(self._attachments.of_claim, record.uid)
-        await self._undo(job, record, owed)
+        await self._undo(operation, record, owed)
 
-    async def _undo(self, job: Job[Any], record: Record, owed: Sequence[Attachment]) -> None:
+    async def _undo(
+        self, operation: Operation[Any], record: Record, owed: Sequence[Attachment]
+    ) -> None:
         for attachment in owed:
             sandbox = attachment.sandbox.restore()
-            async with self._reserve(job, record, exact=False, more=True) as (run, allocations):
+            async with self._reserve(operation, record, exact=False, more=True) as (
+                run,
+                allocations,
+            ):
                 try:
                     changing = replace(attachment, state="changing")
                     await asyncio.to_thread(self._attachments.write, changing)
@@ -131,13 +144,13 @@ class Attacher:
 
     @contextlib.asynccontextmanager
     async def _reserve(
-        self, job: Job[Any], record: Record, *, exact: bool, more: bool = False
+        self, operation: Operation[Any], record: Record, *, exact: bool, more: bool = False
     ) -> AsyncIterator[tuple[Reservation, list[Allocation]]]:
-        """With what the hooks are given, which is parsed while the job queues."""
+        """With what the hooks are given, which is parsed while the operation queues."""
         hooks, allocations = self._context.hooks, list[Allocation]()
 
         async def parse() -> None:
-            allocations.extend(await self._claims.steps.allocations(job, record, exact=exact))
+            allocations.extend(await self._claims.steps.allocations(operation, record, exact=exact))
 
-        async with hooks.reserve(job, record.devices, meanwhile=parse, more=more) as run:
+        async with hooks.reserve(operation, record.devices, meanwhile=parse, more=more) as run:
             yield run, allocations

@@ -49,7 +49,7 @@ class Attachment(msgspec.Struct, frozen=True):
 
 
 class AttachmentStore:
-    """Anyone may read, but only a claim's job may write. All of it blocks, and raises OSError."""
+    """Anyone may read, but only a claim's operation may write. It blocks, and raises OSError."""
 
     def __init__(self, state_directory: Path) -> None:
         self._directory = state_directory / "attachments"

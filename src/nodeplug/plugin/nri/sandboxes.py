@@ -13,7 +13,7 @@ from nodeplug._lib.wire.messages import nri_pb2 as pb
 from nodeplug.errors import NodeplugError, PrepareError, with_fix
 from nodeplug.plugin.context import Context
 from nodeplug.plugin.dra.cluster import Cluster
-from nodeplug.plugin.hooks.operations import Overtaken
+from nodeplug.plugin.hooks.operations import Superseded
 from nodeplug.plugin.hooks.runner import HookTimeout
 from nodeplug.plugin.nri.attacher import Attacher
 from nodeplug.plugin.nri.attachments import AttachmentStore, ClaimLookup, Uses
@@ -140,7 +140,7 @@ class Sandboxes:
 
         try:
             await together(map(attach, uses.claims[pod.uid]))
-        except Overtaken:
+        except Superseded:
             return
         except NodeplugError as error:
             log.error("pod %s runs without its network devices: %s", _title(pod), error)

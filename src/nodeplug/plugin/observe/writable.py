@@ -11,7 +11,7 @@ from typing import NoReturn
 from nodeplug._lib.host.files import fix_for
 from nodeplug.errors import Reason
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.snapshot import Offer
+from nodeplug.plugin.snapshot import ResourceDevices
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ async def require_writable(
     context: Context,
     what: str,
     directories: Callable[[], Iterable[Path]],
-    needs_it: Callable[[Offer], bool],
+    needs_it: Callable[[ResourceDevices], bool],
 ) -> NoReturn:
     """Try writing `what` now and then, and whenever the status is asked for.
 

@@ -135,7 +135,7 @@ class Janitor:
     async def _restore(self, uid: str) -> bool:
         """False if the claim turns out to need no spec."""
         await asyncio.sleep(0)  # there may be a thousand, and none need wait for anything
-        if self._claims.is_busy(uid):  # its job may take minutes, and others need their specs
+        if self._claims.is_busy(uid):  # its operation may take minutes, and others need their specs
             return True
         try:
             record = await self._claims.restore(uid, self._context.dra_deadline())

@@ -1,4 +1,4 @@
-"""A claim's jobs: which step is due, who may join it, and what it does in a crash-safe order.
+"""A claim's operations: which step is due, who may join it, and what it does in a crash-safe order.
 
 `Claims` locks a claim and reads its record. `Steps` follows the pure `transitions`: the record is
 on disk before any hook, each success is recorded, and the CDI spec is written from the record.
@@ -38,9 +38,9 @@ from nodeplug.plugin.dra.claims.specs import SpecFiles, refuse_collisions_of
 from nodeplug.plugin.dra.claims.store import ClaimStore
 from nodeplug.plugin.dra.claims.transitions import Step, with_updates
 from nodeplug.plugin.dra.slices.pool import devices_by_name
-from nodeplug.plugin.hooks.operations import Job, Kind, Overtaken, Reservation
-from nodeplug.plugin.hooks.quarantine import StuckDevice
-from nodeplug.plugin.hooks.runner import Work
+from nodeplug.plugin.hooks.operations import Kind, Operation, Reservation, Superseded
+from nodeplug.plugin.hooks.quarantine import Quarantined
+from nodeplug.plugin.hooks.runner import HookCall
 from nodeplug.plugin.observe.metrics import ALLOCATIONS
 from nodeplug.plugin.snapshot import Snapshot
 
@@ -50,11 +50,11 @@ T = TypeVar("T")
 
 
 class Claims:
-    """Every method raises only NodeplugError. A deadline ends the wait, and never the job."""
+    """Every method raises only NodeplugError. A deadline ends the wait, and never the operation."""
 
     def __init__(self, context: Context, pool: str, store: ClaimStore, specs: SpecFiles) -> None:
         self._context = context
-        self._jobs = context.hooks.jobs
+        self._operations = context.hooks.operations
         self._pool = pool
         self._store = store
         self._specs = specs
@@ -64,26 +64,26 @@ class Claims:
         self.after_prepare: Callable[[float], Awaitable[None]] | None = None
 
     def is_busy(self, uid: str) -> bool:
-        return bool(self._jobs.about(("claim", uid)))
+        return bool(self._operations.about(("claim", uid)))
 
     def when_idle(self, uid: str, then: Callable[[], None]) -> bool:
-        """If it has a job, call back at its end. Behind that job, a further one would keep the
-        kubelet's retry from joining it."""
-        if jobs := self._jobs.about(("claim", uid)):
-            jobs[-1].at_end.append(then)
-        return bool(jobs)
+        """If it has an operation, call back at its end. Behind it, a further one would keep
+        the kubelet's retry from joining it."""
+        if operations := self._operations.about(("claim", uid)):
+            operations[-1].at_end.append(then)
+        return bool(operations)
 
     async def adopt(self, trace: Trace, claim: Object | None, deadline: float) -> None:
         """Rebuild the record of a claim that has none."""
         driver, directory = self._context.driver.name, self._specs.directory
 
-        async def adopt(job: Job[None], record: Record | None) -> None:
+        async def adopt(operation: Operation[None], record: Record | None) -> None:
             if not record:
                 record = recovery.rebuilt(trace, claim, driver, self._pool, self.steps.devices())
                 specs = await asyncio.to_thread(recovery.inherited_specs, trace, driver, directory)
                 record = await asyncio.to_thread(self._specs.with_own_spec, record)
                 boot_id = self._context.boot_id if record.spec else ""
-                await self.steps.hold(job, record)
+                await self.steps.hold(operation, record)
                 await self._store.write(replace(record, inherited=specs, boot_id=boot_id))
                 log.warning("claim %s had no sound record, and has one now", record.title)
 
@@ -95,14 +95,14 @@ class Claims:
             await self.before_prepare(claim, deadline)
         results = transitions.our_results(claim, uid, self._context.driver.name)
 
-        async def prepare(job: Job[Record], record: Record | None) -> Record:
+        async def prepare(operation: Operation[Record], record: Record | None) -> Record:
             step = transitions.next_step(record, results, self._context.boot_id)
             if not record or step is not Step.RESTORE:
                 stale = record if step is Step.REPLACE else None
-                await self.steps.hold(job, stale, results)
+                await self.steps.hold(operation, stale, results)
                 if stale:
-                    await self.steps.unprepare(job, stale)
-                record = await self.steps.prepare(job, claim, None if stale else record)
+                    await self.steps.unprepare(operation, stale)
+                record = await self.steps.prepare(operation, claim, None if stale else record)
             self._specs.write(record)
             return record
 
@@ -115,7 +115,9 @@ class Claims:
     async def restore(self, uid: str, deadline: float) -> Record | None:
         """Make sure of the CDI spec, if the claim has been prepared since the last boot."""
 
-        async def restore(job: Job[Record | None], record: Record | None) -> Record | None:
+        async def restore(
+            operation: Operation[Record | None], record: Record | None
+        ) -> Record | None:
             if not (record and transitions.is_prepared(record, self._context.boot_id)):
                 if record and record.spec and record.boot_id == self._context.boot_id:
                     self._specs.write(record)  # a rebuilt one, whose hooks are yet to run again
@@ -129,7 +131,7 @@ class Claims:
     async def record_statuses(self, uid: str) -> None:
         """Move what `update_status` was given into the record and the metadata files."""
 
-        async def amend(job: Job[None], record: Record | None) -> None:
+        async def amend(operation: Operation[None], record: Record | None) -> None:
             statuses = self._context.status_updates.of(uid)
             if record and (updated := with_updates(record, statuses)) != record:
                 await self._store.write(record := updated)
@@ -142,9 +144,9 @@ class Claims:
         await self.join(uid, Kind.UPDATE, amend).result(self._context.dra_deadline())
 
     async def unprepare(self, uid: str, deadline: float) -> None:
-        for job in self._jobs.about(("claim", uid)):
-            if job.kind is Kind.PREPARE:
-                job.abandon(Overtaken("the claim is being unprepared", "try again"))
+        for operation in self._operations.about(("claim", uid)):
+            if operation.kind is Kind.PREPARE:
+                operation.abandon(Superseded("the claim is being unprepared", "try again"))
         await self.join(uid, Kind.UNPREPARE, self._unprepare_of(uid)).result(deadline)
 
     async def unprepare_if(
@@ -152,17 +154,19 @@ class Claims:
     ) -> None:
         """Nothing can prepare the claim between the verdict and the deed."""
 
-        async def judge(job: Job[None], record: Record | None) -> None:
+        async def judge(operation: Operation[None], record: Record | None) -> None:
             if record and await verdict(record):
-                await self._unprepare_of(uid)(job, record)
+                await self._unprepare_of(uid)(operation, record)
 
         await self.join(uid, Kind.CLEAN_UP, judge).result(deadline)
 
-    def _unprepare_of(self, uid: str) -> Callable[[Job[None], Record | None], Awaitable[None]]:
-        async def unprepare(job: Job[None], record: Record | None) -> None:
+    def _unprepare_of(
+        self, uid: str
+    ) -> Callable[[Operation[None], Record | None], Awaitable[None]]:
+        async def unprepare(operation: Operation[None], record: Record | None) -> None:
             if record:
-                await self.steps.hold(job, record)
-                await self.steps.unprepare(job, record)
+                await self.steps.hold(operation, record)
+                await self.steps.unprepare(operation, record)
             else:
                 self._specs.discard(uid)
                 if uid in self._store:  # it is damaged, and nothing else knew of the claim
@@ -174,31 +178,31 @@ class Claims:
         self,
         uid: str,
         kind: Kind,
-        work: Callable[[Job[T], Record | None], Awaitable[T]],
+        work: Callable[[Operation[T], Record | None], Awaitable[T]],
         *,
         ids: Iterable[Hashable] = (),
-        allowance: float | None = None,
+        timeout: float | None = None,
         urgent: bool = False,
-    ) -> Job[T]:
+    ) -> Operation[T]:
         """`work` gets the record, under a lock on the claim that other instances heed too."""
         check_uid(uid)
 
-        async def with_record(job: Job[T]) -> T:
-            await job.hold(("claim", uid))
+        async def with_record(operation: Operation[T]) -> T:
+            await operation.hold(("claim", uid))
             try:
-                job.at_end.append(await self._store.lock([("claim", uid)]))
-                return await work(job, self._store.read(uid))
+                operation.at_end.append(await self._store.lock([("claim", uid)]))
+                return await work(operation, self._store.read(uid))
             except OSError as error:
                 what = error.filename or "the claim record or CDI spec"
                 directories = f"{self._store.directory} and {self._specs.directory}"
                 fix = fix_for(error, f"see that {directories} are writable and have free space")
                 raise PrepareError(f"cannot use {what}: {error.strerror}", fix) from None
 
-        return self._jobs.join(
+        return self._operations.join(
             ("claim", uid),
             kind,
             with_record,
-            self._context.driver.timeouts.dra if allowance is None else allowance,
+            self._context.driver.timeouts.dra if timeout is None else timeout,
             ids=ids,
             urgent=urgent,
             on_unheard=lambda error: log_failure(kind.value, uid, error),
@@ -217,7 +221,7 @@ _Configs: TypeAlias = Mapping[str, tuple[Any, Any]]  # by request: the claim's a
 
 
 class Steps:
-    """The job must have the claim and the store's lock. Raises NodeplugError or OSError."""
+    """The operation must have the claim and the store's lock. Raises NodeplugError or OSError."""
 
     def __init__(self, context: Context, pool: str, store: ClaimStore, specs: SpecFiles) -> None:
         self._context = context
@@ -227,11 +231,11 @@ class Steps:
         self._store = store
         self._specs = specs
         self._schema = ConfigSchema(self._driver.Config)
-        self.before_unprepare: Callable[[Job[Any], Record], Awaitable[None]] | None = None
+        self.before_unprepare: Callable[[Operation[Any], Record], Awaitable[None]] | None = None
         self._named: tuple[Snapshot, Mapping[str, Device]] | None = None
 
     async def hold(
-        self, job: Job[Any], record: Record | None, results: Iterable[Object] = ()
+        self, operation: Operation[Any], record: Record | None, results: Iterable[Object] = ()
     ) -> None:
         """Those of a record and of new results together, as two waits could deadlock."""
         names = {result["device"] for result in results if not result.get("adminAccess")}
@@ -240,13 +244,18 @@ class Steps:
         if record:
             names |= record.held
             devices += record.devices
-        await job.hold(*(("pool", name) for name in names), devices=devices)
-        keys = [*(("pool", name) for name in names), *self._hooks.jobs.kinship.hardware(devices)]
-        job.at_end.append(await self._store.lock(keys))
+        await operation.hold(*(("pool", name) for name in names), devices=devices)
+        keys = [
+            *(("pool", name) for name in names),
+            *self._hooks.operations.conflicts.conflict_keys(devices),
+        ]
+        operation.at_end.append(await self._store.lock(keys))
 
-    async def prepare(self, job: Job[Any], claim: Object, previous: Record | None) -> Record:
+    async def prepare(
+        self, operation: Operation[Any], claim: Object, previous: Record | None
+    ) -> Record:
         seen, record = self.devices(), self._begin(claim, previous)
-        configs = await self._configs(job, record)
+        configs = await self._configs(operation, record)
         await self._context.allocations.catch_up()
         is_on_disk = has_begun = False
 
@@ -259,7 +268,7 @@ class Steps:
         hooked = record.held and any(defines(self._driver, hook) for hook in ("reset", "prepare"))
         devices, meanwhile = (record.devices, write_ahead) if hooked else ((), None)
         try:
-            async with self._hooks.reserve(job, devices, meanwhile=meanwhile) as run:
+            async with self._hooks.reserve(operation, devices, meanwhile=meanwhile) as run:
                 if hooked and self.devices() is not seen:  # the wait may have outlasted a replug
                     record = self._begin(claim, previous)
                     await write_ahead()
@@ -282,9 +291,9 @@ class Steps:
         log.info("prepared claim %s: %s", record.title, _summary(record))
         return record
 
-    async def unprepare(self, job: Job[Any], record: Record) -> None:
+    async def unprepare(self, operation: Operation[Any], record: Record) -> None:
         if self.before_unprepare:
-            await self.before_unprepare(job, record)
+            await self.before_unprepare(operation, record)
         requests = [r for r in reversed(record.requests) if not r.admin_access]
         undoing = requests and defines(self._driver, "unprepare") and await self._is_owed(record)
         allocations: list[Allocation] = []
@@ -295,25 +304,27 @@ class Steps:
                     await self._store.write(undone)
             self._specs.discard(record.uid, record.inherited)
             if undoing:
-                allocations.extend(reversed(await self.allocations(job, record, exact=False)))
+                allocations.extend(reversed(await self.allocations(operation, record, exact=False)))
 
         devices = record.devices if undoing else ()
-        async with self._hooks.reserve(job, devices, meanwhile=withdraw) as run:
+        async with self._hooks.reserve(operation, devices, meanwhile=withdraw) as run:
             await together(map(run.unprepare, allocations))
         await self._store.remove(record.uid)
         log.info("unprepared claim %s: %s", record.title, _summary(record))
 
-    async def allocations(self, job: Job[Any], record: Record, *, exact: bool) -> list[Allocation]:
+    async def allocations(
+        self, operation: Operation[Any], record: Record, *, exact: bool
+    ) -> list[Allocation]:
         """What the hooks are given for a claim that has been prepared."""
-        configs = await self._configs(job, record, exact=exact)
+        configs = await self._configs(operation, record, exact=exact)
         requests = (request for request in record.requests if not request.admin_access)
         return [allocation_of(record, each, configs[each.name]) for each in requests]
 
     async def _is_owed(self, record: Record) -> bool:
         """A pod whose `reset` hung was never prepared, and need not wait for its device."""
         try:
-            await self._hooks.refuse_stuck(record.devices)
-        except StuckDevice:
+            await self._hooks.refuse_quarantined(record.devices)
+        except Quarantined:
             if defines(self._driver, "reset") and record.held - set(record.clean):
                 return False
             raise
@@ -390,7 +401,9 @@ class Steps:
                 raise PrepareError(f"device {dra_name(device.id)}: {reason.cause}", reason.fix)
         return record
 
-    async def _configs(self, job: Job[Any], record: Record, *, exact: bool = True) -> _Configs:
+    async def _configs(
+        self, operation: Operation[Any], record: Record, *, exact: bool = True
+    ) -> _Configs:
         """In a turn of their own, because a `__post_init__` is the author's code."""
 
         def parse(parameters: msgspec.Raw, whose: str) -> Any:
@@ -414,7 +427,7 @@ class Steps:
 
         if all(r.config == r.class_config == NO_CONFIG for r in record.requests):
             return dict.fromkeys((r.name for r in record.requests), (None, None))
-        return await job.run(Work("Config", parse_all))
+        return await operation.run(HookCall("Config", parse_all))
 
     def devices(self) -> Mapping[str, Device]:
         snapshot = self._context.inventory.found
@@ -446,7 +459,7 @@ def _summary(record: Record) -> str:
 _RETRY_SECONDS = 2
 
 
-async def follow_redirects(context: Context, claims: Claims) -> NoReturn:
+async def follow_spec_updates(context: Context, claims: Claims) -> NoReturn:
     allocations, changed = context.allocations, asyncio.Event()
     allocations.on_spec_updates = changed.set
     written: dict[str, object] = {}
@@ -457,7 +470,7 @@ async def follow_redirects(context: Context, claims: Claims) -> NoReturn:
         for uid in [u for u in {*written, *wanted} if written.get(u) != wanted.get(u)]:
             try:
                 if claims.when_idle(uid, changed.set):
-                    written[uid] = object()  # its job may write updates that do not last
+                    written[uid] = object()  # its operation may write updates that do not last
                     continue
                 if uid in allocations.claims:
                     await claims.restore(uid, context.dra_deadline())

@@ -128,7 +128,7 @@ class StoredDevice(_Stored, frozen=True, dict=True):
         )
 
 
-class Grant(_Stored, frozen=True):
+class PreparedDevice(_Stored, frozen=True):
     """One of the claim's allocation results, and the device that it names."""
 
     result: Object
@@ -145,7 +145,7 @@ class Grant(_Stored, frozen=True):
 
 class StoredRequest(_Stored, frozen=True):
     name: str
-    grants: list[Grant]
+    grants: list[PreparedDevice]
     admin_access: bool = False
     config: msgspec.Raw = NO_CONFIG
     class_config: msgspec.Raw = NO_CONFIG
@@ -224,7 +224,7 @@ class Record(_Stored, frozen=True, dict=True):
         return [device.restore() for device in self.held_devices.values()]
 
     @property
-    def grants(self) -> list[Grant]:
+    def grants(self) -> list[PreparedDevice]:
         return [grant for request in self.requests for grant in request.grants]
 
     @property

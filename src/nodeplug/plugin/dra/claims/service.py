@@ -99,7 +99,7 @@ class RecordService:
             if trace.is_of(claim.uid, claim.namespace, claim.name):
                 known = replace(trace, uid=claim.uid, namespace=claim.namespace, name=claim.name)
                 await self._claims.adopt(known, None, deadline)
-        with contextlib.suppress(OSError):  # its job reports that
+        with contextlib.suppress(OSError):  # its operation reports that
             record = context.allocations.claims.read(claim.uid)
             while record and await still_runs(context, record):
                 if context.clock.now() + (pause := pauses.pause()) >= deadline:

@@ -29,7 +29,7 @@ from nodeplug.model import (
 )
 from nodeplug.plugin import replug
 from nodeplug.plugin.context import Context
-from nodeplug.plugin.dra.claims.records import Grant, Record, StoredRequest, is_uid
+from nodeplug.plugin.dra.claims.records import PreparedDevice, Record, StoredRequest, is_uid
 from nodeplug.plugin.dra.slices.entries import attributes_of
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class SpecFiles:
             host = replug.HostPaths(self._host_root, self.directory)
             origins = await asyncio.to_thread(host.pin, usb)
         entries = {}
-        grants: list[Grant] = []
+        grants: list[PreparedDevice] = []
         named: set[str] = set()
         for grant, device in zip(request.grants, devices, strict=True):
             own = {*device.nodes, *device.mounts, *added.nodes, *added.mounts}
@@ -173,7 +173,7 @@ class SpecFiles:
             return record
         host = replug.HostPaths(self._host_root, self.directory)
 
-        def of_grant(grant: Grant) -> Grant:
+        def of_grant(grant: PreparedDevice) -> PreparedDevice:
             ours = (name for name in entries if name.startswith(f"{record.uid}_"))
             names = [name for name in ours if name.endswith(f"_{grant.name}")]
             origins = {}
@@ -300,7 +300,7 @@ def refuse_collisions_of(record: Record) -> None:
     refuse_collisions(devices, given.values())
 
 
-def _entry_name(record: Record, request: StoredRequest, grant: Grant) -> str:
+def _entry_name(record: Record, request: StoredRequest, grant: PreparedDevice) -> str:
     return f"{record.uid}_{request.name}_{grant.name}"
 
 
@@ -427,7 +427,7 @@ class MetadataFiles:
         body["requests"] = [{"name": request.grants[0].result["request"], "devices": devices}]
         return b"".join(msgspec.json.encode({"apiVersion": v, **body}) + b"\n" for v in _VERSIONS)
 
-    def _device(self, grant: Grant) -> Object:
+    def _device(self, grant: PreparedDevice) -> Object:
         network = grant.status.get("networkData")
         return {
             "driver": self._driver,

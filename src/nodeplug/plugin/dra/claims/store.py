@@ -5,8 +5,8 @@ last read of each, and which records to look at for a device, so that preparing 
 same however many there are. Whoever changes a record then puts a new signature into the lock file,
 and an instance that finds one that it does not know reads the directory again.
 
-A job locks its claim and its hardware as single bytes of that file. So in a rolling update a slow
-hook of one instance holds up only the other's work on the same things.
+An operation locks its claim and its hardware as single bytes of that file. So in a rolling update a
+slow hook of one instance holds up only the other's work on the same things.
 """
 
 import asyncio
@@ -54,7 +54,7 @@ async def _on_disk(work: Callable[[], T]) -> T:
 
 
 class ClaimStore:
-    """Any thread may read. Only a job that has locked a claim may write it. Raises OSError."""
+    """Any thread may read. Only an operation with a claim's lock may write it. Raises OSError."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory / "claims"

@@ -23,7 +23,7 @@ from nodeplug.model import Device
 from nodeplug.plugin.dra.claims.records import (
     NO_CONFIG,
     VERSION,
-    Grant,
+    PreparedDevice,
     Record,
     StoredDevice,
     StoredRequest,
@@ -149,7 +149,10 @@ def begin(
         requests.append(
             StoredRequest(
                 name,
-                [Grant(r, StoredDevice.of(_device(r, pool, devices, admin))) for r in results],
+                [
+                    PreparedDevice(r, StoredDevice.of(_device(r, pool, devices, admin)))
+                    for r in results
+                ],
                 admin,
                 _merged(own, tag_field),
                 _merged(of_class, tag_field),

@@ -12,7 +12,7 @@ from nodeplug.errors import DriverError, Reason
 from nodeplug.model import Device
 from nodeplug.plugin.dra.slices.compare import has_lists
 from nodeplug.plugin.dra.slices.entries import MAX_COUNTERS, counter_set_entry, device_entry
-from nodeplug.plugin.snapshot import Offer, Snapshot, invalid, keep_back
+from nodeplug.plugin.snapshot import ResourceDevices, Snapshot, invalid, keep_back
 
 
 class Load(NamedTuple):
@@ -95,7 +95,7 @@ def screen_pool(driver: str, snapshot: Snapshot) -> Snapshot:
                 errors.append(error)
         return invalid(errors[0].cause, errors[0].fix)
 
-    def unfit(offer: Offer) -> dict[str, Reason]:
+    def unfit(offer: ResourceDevices) -> dict[str, Reason]:
         devices = offer.devices.values() if offer.api == "dra" else ()
         return {device.id: reason for device in devices if (reason := why(device))}
 
@@ -142,7 +142,7 @@ def pool_of(
     return pool
 
 
-def _is_invalid(device: Device, offer: Offer) -> bool:
+def _is_invalid(device: Device, offer: ResourceDevices) -> bool:
     """Even while it is held, no slice can have it."""
     return device.id in offer.unusable and offer.unusable[device.id].kind == "invalid"
 

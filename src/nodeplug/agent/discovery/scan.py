@@ -11,24 +11,24 @@ from nodeplug.agent.discovery.conflicts import conflicts, overlaps
 from nodeplug.agent.discovery.hardware import absence, match_units
 from nodeplug.agent.discovery.hazards import hazard
 from nodeplug.agent.discovery.paths import path_units, usb_units
-from nodeplug.agent.discovery.units import Host, Unit
+from nodeplug.agent.discovery.units import Host, MatchedDevice
 
 _MAX_UNPLUGGED = 256  # remembered for each resource
 
 
 @dataclass(frozen=True)
-class ResourceSurvey:
+class ResourceScan:
     """What a resource offers, and why anything that it found is left out."""
 
     resource: ResourceEntry
-    units: Sequence[Unit]
+    units: Sequence[MatchedDevice]
     devices: Sequence[Device]
     notes: Sequence[str]
 
 
-def survey(
-    resources: Sequence[ResourceEntry], host: Host, before: Mapping[str, ResourceSurvey]
-) -> dict[str, ResourceSurvey]:
+def scan(
+    resources: Sequence[ResourceEntry], host: Host, before: Mapping[str, ResourceScan]
+) -> dict[str, ResourceScan]:
     found, unfinished = _find(resources, host)
     exclusive, left_out = overlaps(resources, found, host)
     left_out |= conflicts(resources, found, host)
@@ -67,11 +67,13 @@ def survey(
         else:
             devices = [device for unit in units for device in unit.devices(resource)]
         room -= len(devices)
-        offers[resource.name] = ResourceSurvey(resource, units, devices, notes)
+        offers[resource.name] = ResourceScan(resource, units, devices, notes)
     return {resource.name: offers[resource.name] for resource in resources}
 
 
-def _find(resources: Sequence[ResourceEntry], host: Host) -> tuple[dict[str, list[Unit]], set[str]]:
+def _find(
+    resources: Sequence[ResourceEntry], host: Host
+) -> tuple[dict[str, list[MatchedDevice]], set[str]]:
     """Each resource's units, and the resources whose search the node's limit has cut short."""
     found, unfinished, room = {}, set[str](), MAX_NODE_DEVICES
     for resource in resources:
@@ -84,13 +86,13 @@ def _find(resources: Sequence[ResourceEntry], host: Host) -> tuple[dict[str, lis
     return found, unfinished
 
 
-def _merged(resource: ResourceEntry, found: list[Unit]) -> list[Unit]:
+def _merged(resource: ResourceEntry, found: list[MatchedDevice]) -> list[MatchedDevice]:
     """Where groups overlap the later one wins each ID, as in generic-device-plugin."""
     if companions := _companions(resource):
         found = [_sharing(unit, companions) for unit in found]
     if len({unit.key for unit in found}) == len(found):
         return found
-    units: dict[str, list[Unit]] = {}
+    units: dict[str, list[MatchedDevice]] = {}
     for unit in found:
         outlasting = [
             replace(other, first_copy=max(other.first_copy, unit.group.count))
@@ -108,14 +110,14 @@ def _companions(resource: ResourceEntry) -> set[str]:
     return {path for path, count in groups.items() if count > 1}
 
 
-def _sharing(unit: Unit, companions: set[str]) -> Unit:
+def _sharing(unit: MatchedDevice, companions: set[str]) -> MatchedDevice:
     paths = {node.host_path for node in unit.nodes}
     if not unit.group.paths or paths <= companions:
         return unit
     return replace(unit, shared=unit.shared | (paths & companions))
 
 
-def _units(group: Group, host: Host) -> Iterator[Unit]:
+def _units(group: Group, host: Host) -> Iterator[MatchedDevice]:
     if group.match:
         return match_units(group, host)
     if group.cdi:
@@ -123,16 +125,18 @@ def _units(group: Group, host: Host) -> Iterator[Unit]:
     return usb_units(group, host) if group.usb else path_units(group, host)
 
 
-def _cdi_units(group: Group, host: Host) -> Iterator[Unit]:
+def _cdi_units(group: Group, host: Host) -> Iterator[MatchedDevice]:
     for device in host.specs.choose(group.cdi):
         kind, _, name = device.name.partition("=")
         facts = {"kind": kind, "name": name}
-        yield Unit(device.key, group, facts=facts, reason=host.specs.problem(device), cdi=device)
+        yield MatchedDevice(
+            device.key, group, facts=facts, reason=host.specs.problem(device), cdi=device
+        )
 
 
 def _unplugged(
-    last: ResourceSurvey, resource: ResourceEntry, taken: set[str], host: Host
-) -> list[Unit]:
+    last: ResourceScan, resource: ResourceEntry, taken: set[str], host: Host
+) -> list[MatchedDevice]:
     """Hardware that has left stays listed as unhealthy, so that its pod is told."""
     selectors = {(group.match, group.identity) for group in resource.groups}
     gone = [
@@ -146,12 +150,12 @@ def _unplugged(
     return gone
 
 
-def _first_that_fit(units: Sequence[Unit], room: int) -> Iterator[Unit]:
+def _first_that_fit(units: Sequence[MatchedDevice], room: int) -> Iterator[MatchedDevice]:
     for unit in units:
         if (room := room - len(unit.copies)) < 0:
             return
         yield unit
 
 
-def _label(unit: Unit) -> str:
+def _label(unit: MatchedDevice) -> str:
     return unit.key if unit.hardware or unit.cdi else (unit.nodes or unit.mounts)[0].host_path
