@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import inspect
 import re
 import subprocess
@@ -7,6 +8,7 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import grimp
 import pytest
 
 import nodeplug
@@ -78,3 +80,11 @@ def test_each_library_that_the_source_imports_is_declared():
                     undeclared.add(top)
     # Only pytest loads the fixtures.
     assert undeclared - sys.stdlib_module_names == {"nodeplug", "pytest", "pytest_asyncio"}
+
+
+def test_no_module_is_in_an_import_cycle():
+    """grimp, which comes with import-linter, also sees imports in functions and for typing."""
+    graph = grimp.build_graph("nodeplug", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # or CycleError names one
+    assert order.index("nodeplug.errors") < order.index("nodeplug.plugin.server")
