@@ -11,9 +11,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from nodeplug.host.files import resolve
 
 from nodeplug import CounterSet, Device, DeviceNode, Driver, Edits
+from nodeplug._lib.host.files import resolve
 from nodeplug.harness import Harness
 from tests.stored.test_node_state import FOO, FOO_DIRECTORY, Cards, pod_of_a_stopped_plugin
 from tools.usb import Usb
