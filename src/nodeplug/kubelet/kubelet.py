@@ -9,7 +9,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from nodeplug._lib.kube.objects import Object
 from nodeplug.errors import ConfigError
@@ -39,6 +39,10 @@ class Kubelet(Node):
     @functools.cached_property
     def controllers(self) -> Controllers:
         return Controllers(self)
+
+    @property
+    def node(self) -> Self:
+        return self
 
     @property
     def events(self) -> list[Event]:
