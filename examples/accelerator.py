@@ -87,12 +87,10 @@ class Accelerator(nodeplug.Driver):
                 yield nodeplug.CounterSet(card, {"memory": f"{MEMORY_GI}Gi"})
 
     def reset(self, device: nodeplug.Device) -> None:
-        self._refuse_overlap(device)
         self.hardware.wipe(device.id)
 
     def prepare(self, allocation: nodeplug.Allocation) -> nodeplug.Edits:
         for device in allocation.devices:
-            self._refuse_overlap(device)
             self.hardware.create(device.id)
         hooks = []
         if self.toolkit:
@@ -134,14 +132,6 @@ class Accelerator(nodeplug.Driver):
         """The partitions that exist, and share memory with this device."""
         halves = {f"{device.id}-half-0", f"{device.id}-half-1"}
         return self.hardware.partitions() & {*halves, device.part_of} - {device.id}
-
-    def _refuse_overlap(self, device: nodeplug.Device) -> None:
-        """A cluster without the gate drops the counters, and grants a card beside its half."""
-        if rivals := self._rivals(device):
-            raise nodeplug.PrepareError(
-                f"{device.id} overlaps {min(rivals)}, which is in use",
-                "turn on the feature gate DRAPartitionableDevices",
-            )
 
     def _reconcile(self) -> None:
         """End with exactly the partitions that pods hold."""

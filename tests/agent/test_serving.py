@@ -13,6 +13,7 @@ import pytest
 from nodeplug.agent.discovery.hardware import match_units
 from nodeplug.driver import defines
 from nodeplug.harness import Harness
+from nodeplug.plugin.replug import node_behind
 from tests.agent.support import ZIGBEE, agent_for, given, scan, touch
 
 FUSE = "{name: fuse, groups: [{count: %d, paths: [{path: /dev/fuse}]}]}"
@@ -57,6 +58,11 @@ async def test_a_path_is_noticed_in_a_directory_that_did_not_exist(serve, tree):
     assert kubelet.resources["devic.es/x"].capacity == 0
 
 
+async def zigbee_of_a_pod(kubelet):
+    links = given(await kubelet.run_pod({"devic.es/zigbee": 1}))
+    return {at: node_behind(os.readlink(link)) for at, link in links.items()}
+
+
 async def test_a_replugged_stick_comes_back_at_the_same_path(serve, tree):
     kubelet = await serve(ZIGBEE)
     await kubelet.wait_for_resource("devic.es/zigbee")
@@ -64,7 +70,7 @@ async def test_a_replugged_stick_comes_back_at_the_same_path(serve, tree):
     await until_allocatable(kubelet, "devic.es/zigbee", 0)
     assert kubelet.resources["devic.es/zigbee"].unhealthy == ["1-1"]
     tree.become("replugged")
-    assert given(await kubelet.run_pod({"devic.es/zigbee": 1})) == {"/dev/zigbee": "/dev/ttyUSB2"}
+    assert await zigbee_of_a_pod(kubelet) == {"/dev/zigbee": "/dev/ttyUSB2"}
 
 
 async def test_a_configmap_swap_leaves_other_resources_alone(serve, scratch):
@@ -121,7 +127,7 @@ async def test_a_match_that_a_reload_adds_is_looked_up_at_allocation(serve, tree
     # As in a real sysfs, this change sends no event.
     uevent = tree.path("/sys/bus/usb/devices/1-1/1-1:1.0/ttyUSB0/tty/ttyUSB0/uevent")
     uevent.write_text("DEVNAME=ttyUSB1\n")
-    assert given(await kubelet.run_pod({"devic.es/zigbee": 1})) == {"/dev/zigbee": "/dev/ttyUSB1"}
+    assert await zigbee_of_a_pod(kubelet) == {"/dev/zigbee": "/dev/ttyUSB1"}
 
 
 def test_an_unplugged_device_is_remembered_until_its_selector_changes(tree, scratch):

@@ -105,9 +105,10 @@ def test_metadata_needs_a_claim():
 
 
 @pytest.mark.parametrize("on", [True, False])
-def test_a_gate_decides_whether_a_taint_counts(on):
+def test_a_gate_decides_who_enforces_a_taint(on):
     result = try_("--option=tainted=true", f"--gates=DRAAdminAccess=true, {TAINTS}={on}")
-    assert ("cannot be allocated" in result.stderr, result.exit_code) == (on, int(on))
+    assert ("cannot be allocated" in result.stderr, result.exit_code) == (on, 1)
+    assert ("which this cluster does not enforce" in words(result.stdout)) is not on
 
 
 @pytest.mark.parametrize("command", [["try", f"{__name__}:Rich"], ["kubelet"], ["check", "true"]])
@@ -121,19 +122,19 @@ def test_a_wrong_gate_is_refused(command, gates, complaint):
 
 
 def test_the_checker_runs_with_its_gates():
-    """With its one device tainted, no claim can be allocated."""
+    """Its one device is tainted: the scheduler refuses it, or else the driver keeps it back."""
     flags = ["--api=dra", "--listen=", "--kubelet-root={root}", "--cdi-directory={cdi_directory}"]
     serve = [NODEPLUG, "serve", f"{__name__}:Rich", "--option=tainted=true", *flags]
 
     def status(on):
-        check = ["check", "--only=dra.prepare", "--isolate=none", "--timeout=60", "--json"]
-        check.append(f"--expect={Rich.name}")
+        check = ["check", "--only=dra.prepare", "--isolate=none", "--json"]
+        check += [f"--expect={Rich.name}", f"--timeout={60 if on else 8}"]
         result = CliRunner().invoke(
             main, [*check, f"--gates={TAINTS}={on}", "--", *map(str, serve)]
         )
         return json.loads(result.stdout)["checks"][-1]["status"]
 
-    assert [status(False), status(True)] == ["pass", "skip"]
+    assert [status(False), status(True)] == ["fail", "skip"]
 
 
 @pytest.mark.parametrize("api", ["device-plugin", "dra"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 from urllib.request import urlopen
@@ -9,6 +10,8 @@ from urllib.request import urlopen
 import pytest
 
 from tests.agent.holders.support import paths, sticks
+from tests.e2e.needs import require
+from tools import go_peers
 from tools.usb import NumberedUsb
 
 PLUGIN, DRA = "device-plugin", "dra"
@@ -166,11 +169,84 @@ def test_a_holder_that_another_plugin_left(cluster):
     see_them_take_turns(cluster, agent, [holder], [after])
 
 
+SUCCESSOR = """
+import nodeplug
+
+class Successor(nodeplug.Driver):
+    name = "go.example.com"
+
+    def discover(self):
+        for name in ("foo-0", "foo-1", "foo-2"):
+            node = nodeplug.DeviceNode("/dev/null", f"/dev/{name}")
+            yield nodeplug.Device(name, resource="foo", nodes=[node])
+
+    def reset(self, device):
+        print("hook: reset", device.id, flush=True)
+
+    def unprepare(self, allocation):
+        print("hook: unprepare", allocation.devices[0].id, flush=True)
+"""
+
+
+@pytest.mark.cluster("1.34")
+@pytest.mark.timeout(900)  # the first build is slow
+@pytest.mark.parametrize("sees", ["the kubelet's root", "a pod's mounts"])
+def test_the_claims_of_a_driver_in_go_are_taken_over(cluster, go_driver, sees):
+    def device_of(name):
+        return cluster.exec(name, "ls /dev | grep foo-").strip()
+
+    def hooks():
+        return re.findall("^hook: (.*)$", driver.log(), re.MULTILINE)
+
+    def start(name, **spec):
+        cluster.claim(name, go_peers.DRIVER)
+        return cluster.start_pod(script, name, claims=[name], restartPolicy="Always", **spec)
+
+    script = "mkdir -p /tmp; trap exit TERM; until [ -e /tmp/end ]; do sleep 0.1; done; sleep 1"
+    cluster.device_class(go_peers.DRIVER, go_peers.DRIVER)
+    held = {name: cluster.wait_pod(start(name)) and device_of(name) for name in ("one", "two")}
+    go_driver.stop()
+    (source := cluster.scratch / "successor.py").write_text(SUCCESSOR)
+    flags = ["--api", "dra", "--listen", ""]
+    if sees == "a pod's mounts":  # so that only the pod-resources API tells of the claims
+        (root := cluster.scratch / "root").mkdir()
+        for name in ("plugins", "plugins_registry", "pod-resources", "device-plugins"):
+            (root / name).symlink_to(cluster.kubelet_root / name)
+        flags += ["--kubelet-root", root]
+    driver = cluster.serve(source, *flags)
+    cluster.wait_for(lambda: driver.log().count("has one now") == 2, "records", explain=driver.tail)
+    cluster.wait_pod(start("three"))
+    assert {free := device_of("three"), *held.values()} == {"foo-0", "foo-1", "foo-2"}
+    start("four")
+    cluster.wait_for(lambda: "FailedScheduling" in str(cluster.events("four")), "a pod to wait")
+    cluster.delete("Pod", "four")
+    cluster.exec("one", "touch /tmp/end")
+
+    def has_restarted():
+        (status,) = cluster.get("Pod", "one")["status"]["containerStatuses"]
+        return status["restartCount"] and "running" in status["state"]
+
+    cluster.wait_for(has_restarted, "a restart", explain=lambda: cluster.describe_pod("one"))
+    assert {name: device_of(name) for name in held} == held
+    assert hooks() == [f"reset {free}"]
+    for name in held:
+        cluster.delete("Pod", name)
+    assert hooks()[1:] == [f"unprepare {device}" for device in held.values()]
+    assert list(cluster.cdi_directory.glob(f"{go_peers.DRIVER}-claim_*")) == []
+
+
+@pytest.fixture
+def go_driver(cluster):
+    require("go")
+    return cluster.spawn(go_peers.build("dra-driver"), "--devices=3")
+
+
 @pytest.mark.cluster("1.34")
 def test_sharing_on_purpose_outlasts_a_rename(cluster):
     fuse, both, agent = str(cluster.make_device("a")), str(cluster.make_device("b")), Agent(cluster)
-    before = [paths("fuse", fuse, count=2), paths("one", both), paths("two", both)]
-    after = [paths("new-fuse", fuse, count=2), paths("one", both), paths("new-two", both)]
+    one = paths("one", both, count=2)
+    before = [paths("fuse", fuse, count=2), one, paths("two", both, count=2)]
+    after = [paths("new-fuse", fuse, count=2), one, paths("new-two", both, count=2)]
     agent.start(*before)
     for name in [start_pod(cluster, each, each["name"]) for each in before]:
         cluster.wait_pod(name)

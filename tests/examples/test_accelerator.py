@@ -5,7 +5,6 @@ import pytest
 
 import nodeplug
 from nodeplug.cli.target import load_driver
-from nodeplug.kubelet import PodError
 from tools.waiting import wait_for
 
 EXAMPLE = Path(__file__).parents[2] / "examples/accelerator.py"
@@ -33,8 +32,12 @@ def conditions(kubelet):
     }
 
 
+def names(kubelet):
+    return [d["name"] for each in kubelet.slices(NAME) for d in each["spec"].get("devices", ())]
+
+
 def published(kubelet):
-    return sum(len(each["spec"].get("devices", ())) for each in kubelet.slices(NAME))
+    return len(names(kubelet))
 
 
 def test_a_dry_run_destroys_no_partition(kubelet):
@@ -84,8 +87,8 @@ def test_a_new_instance_ends_with_exactly_the_held_partitions(kubelet):
 
 def test_a_fault_reaches_the_claim_and_the_slices_and_so_does_the_repair(kubelet):
     fault = serve(kubelet).driver.hardware.directory / "card-0.fault"
-    run(kubelet, "card-0-half-0")
-    for change, healthy, offered in [(fault.touch, "False", 3), (fault.unlink, "True", 6)]:
+    run(kubelet, "card-0-half-0")  # for which the whole card is kept back
+    for change, healthy, offered in [(fault.touch, "False", 3), (fault.unlink, "True", 5)]:
         change()
         wanted = ("card-0-half-0", "Healthy", healthy, "Monitored")
         wait_for(lambda wanted=wanted: wanted in conditions(kubelet), "the condition")
@@ -98,7 +101,6 @@ def test_without_counters_a_card_in_use_is_not_wiped(kubelet, order):
     plugin, wiped = serve(kubelet), []
     plugin.driver.hardware.wipe = wiped.append
     run(kubelet, order[0])
-    with pytest.raises(PodError, match=f"overlaps {order[0]}, which is in use"):
-        run(kubelet, order[1])
+    wait_for(lambda: order[1] not in names(kubelet), "the other to be kept back")
     plugin.restart()
     assert wiped == list(plugin.driver.hardware.partitions()) == [order[0]]

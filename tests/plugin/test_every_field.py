@@ -36,6 +36,7 @@ VALUES = {
     },
 }
 FOR_THE_SCHEDULER = {"id", "resource", "attributes", "capacity", "numa", "healthy", "reason", "dra"}
+FOR_HOLDERS = {Device: {"exclusive"}, DeviceNode: {"shared"}}
 FOR_HOOKS = {"part_of"}
 PLAIN = {DeviceNode: ("nodes", NODE), Mount: ("mounts", MOUNT), Hook: ("hooks", HOOK)}
 REFUSED = {
@@ -89,6 +90,7 @@ def run(node, driver, api):
 @pytest.mark.parametrize("kind", VALUES)
 def test_no_field_is_left_out_of_this_test(kind):
     elsewhere = FOR_THE_SCHEDULER | FOR_HOOKS if kind is Device else set()
+    elsewhere |= FOR_HOLDERS.get(kind, set())
     assert {field.name for field in dataclasses.fields(kind)} == VALUES[kind].keys() | elsewhere
 
 

@@ -34,8 +34,8 @@ _CHATTY_LIBRARIES = ("asyncio", "grpc", "httpcore2")  # their debug lines would 
 @click.option(
     "--host-plugin-directory",
     metavar="DIRECTORY",
-    help="The same directory as the host sees it. With it, the agent gives a restarted container "
-    "its replugged device.",
+    help="The same directory as the host sees it. Needed for the links to USB nodes if it "
+    "cannot be told from this process's mounts.",
 )
 @click.option(
     "--kubelet-root",

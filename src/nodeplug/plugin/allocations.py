@@ -360,6 +360,7 @@ class Allocations:
 
     def _has_records(self) -> bool:
         try:
+            os.stat(self._claims_directory)  # which, unlike a listing, needs no free descriptor
             return any(name.endswith(".json") for name in os.listdir(self._claims_directory))
         except FileNotFoundError:
             return False

@@ -271,7 +271,8 @@ class Inventory:
             log.info("device %s is kept back: %s", id_, offer.withheld[id_], extra=extra)
         self._metrics.set(names.DEVICES, offer.name, value=count)
         self._metrics.set(names.UNHEALTHY, offer.name, value=len(unhealthy))
-        self._metrics.set(names.WITHHELD, offer.name, value=absent)
+        troubled = sum(reason.kind != "held" for reason in offer.withheld.values())
+        self._metrics.set(names.WITHHELD, offer.name, value=troubled)
         self._metrics.add(names.ALLOCATIONS, offer.name, amount=0)
         self._metrics.add(names.RESTARTS, offer.name, amount=0)
 

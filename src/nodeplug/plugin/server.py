@@ -275,7 +275,7 @@ async def serve(
     api: for each resource that does not choose its own.
     domain: replaces the driver's `name`.
     plugin_directory: where the device plugin API lives. It does not move with the kubelet's root.
-    host_plugin_directory: the same directory as the host sees it, for the agent's replug links.
+    host_plugin_directory: the same directory as the host sees it, for the links to USB nodes.
     kubelet_root: the kubelet's `--root-dir` as this process sees it, for DRA and pod-resources.
     nri_socket: else `NODEPLUG_NRI_SOCKET`, else the standard one. For a NetworkDriver.
     runtime_socket: the container runtime's CRI socket, else found in the usual places. Devices

@@ -297,10 +297,11 @@ async def test_links_have_the_hosts_path_and_go_when_unused(rig, usb):
     links = {}
     for pod in (kept, ended):
         on_host = Path(pod.containers["main"].nodes[0].host_path)
-        links[pod.name] = link = rig.kubelet.plugin_directory / on_host.relative_to("/on/host")
-        os.utime(link.parents[1], (0, 0))
+        links[pod.name] = rig.kubelet.plugin_directory / on_host.relative_to("/on/host")
     await rig.release(ended)
     await rig.start(resource, paths("x", "/dev/a"), host_plugin_directory="/on/host")
+    for link in links.values():  # a young one may be of an Allocate that is under way
+        os.utime(link.parents[1], (0, 0))
     await rig.hold(paths("x"))  # at which the kubelet strikes the ended pod
     await rig.until(lambda: not links[ended.name].is_symlink(), "the link's end")
     assert links[kept.name].is_symlink()

@@ -160,7 +160,8 @@ async def test_a_whole_and_its_part_keep_apart_while_the_part_comes_or_goes(lab,
     await driver.reaches(f"reset {first}")
     driver.found = after
     driver.rescan()
-    await lab.on_offer([d.id for d in after])
+    ids_after = [each.id for each in after]
+    await eventually(lambda: [*lab.served.snapshot.resources[THING].devices] == ids_after)
 
     async def admit_and_start():
         return await lab.start_tenant(await lab.admit(second))
@@ -171,7 +172,7 @@ async def test_a_whole_and_its_part_keep_apart_while_the_part_comes_or_goes(lab,
     driver.finish()
     errors = await asyncio.gather(*calls)
     if api == "dra":  # the first is still held, and wiping the second would wipe that too
-        assert "one is a part of the other" in errors.pop()
+        assert f"device {second} is not free" in errors.pop()
     assert set(errors) == {""}
 
 

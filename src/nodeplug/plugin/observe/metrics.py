@@ -37,7 +37,7 @@ HOOK_DURATION = Metric(
 RUNNING_HOOKS = Metric("nodeplug_running_hooks", "gauge", "Hooks that are running.", ("hook",))
 QUEUED_JOBS = Metric("nodeplug_queued_jobs", "gauge", "Jobs that wait for another job.")
 WITHHELD = Metric(
-    "nodeplug_withheld_devices", "gauge", "Free devices that are kept back.", _RESOURCE
+    "nodeplug_withheld_devices", "gauge", "Free devices that a fault keeps back.", _RESOURCE
 )
 _DEVICE = ("resource", "device")
 DEVICE_HEALTHY = Metric("nodeplug_device_healthy", "gauge", "1 if the device is healthy.", _DEVICE)

@@ -38,6 +38,7 @@ class _Node(_Stored, frozen=True):
     uid: int | None = None
     gid: int | None = None
     mode: int | None = None
+    shared: bool = False
 
 
 class _Mount(_Stored, frozen=True):
@@ -83,7 +84,7 @@ class StoredDevice(_Stored, frozen=True, dict=True):
             device.id,
             device.resource,
             [
-                _Node(n.host_path, n.container_path, n.permissions, n.uid, n.gid, n.mode)
+                _Node(n.host_path, n.container_path, n.permissions, n.uid, n.gid, n.mode, n.shared)
                 for n in device.nodes
             ],
             [
