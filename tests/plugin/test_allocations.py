@@ -162,6 +162,14 @@ async def test_one_pod_may_have_both_and_a_second_one_waits(kubelet):
     await kubelet.retry_pod(second)
 
 
+@pytest.mark.parametrize(("path", "free"), [("/dev/full", "a a"), ("/dev/zero", "a")])
+async def test_two_programs_of_one_name_may_each_have_a_resource(kubelet, path, free):
+    await kubelet.serve(Cards(card("a", "x")))
+    await run_pod(kubelet, "", "x")
+    await kubelet.serve(Cards(card("a", "y", path)))
+    assert await listed(kubelet) == free.split()
+
+
 async def test_an_exclusive_name_that_comes_later_is_heeded(kubelet):
     await kubelet.serve(driver := Cards(card("a", "x")))
     driver.found = OVERLAP

@@ -121,6 +121,7 @@ class Allocations:
         self._histories: dict[Hold, replug.NodeHistory] = {}
         self._watched: list[str] = []
         self._running_plugins: dict[str, bool] = {}  # of the resources that we do not serve
+        self._ever_served: set[str] = set()
         self._awaited: frozenset[str] = frozenset()
         self._driver_asks = False
         self._claims_unknown: Reason | None = None
@@ -416,6 +417,10 @@ class Allocations:
         for hold in holds:
             if hold.allocation and (device := _found(hold, discovered)):
                 served.setdefault((hold.holder, hold.container), []).append(device)
+        self._ever_served.update(discovered.resources)
+        # A second program of this name has IDs of its own, so only its nodes say what it holds.
+        unserved = {h.resource for h in holds if h.ours and h.allocation} - self._ever_served
+        theirs = {name for name in unserved if sources.is_being_served(self._settings, name)}
         updates: dict[str, dict[str, str]] = {}
         settled: dict[Hold, AllocatedDevice] = {}
         histories, watched, devices = {}, set[str](), []
@@ -436,6 +441,7 @@ class Allocations:
                 strays = set(filter(host.is_usb, strays))
             each = replace(
                 self._allocated(hold, discovered),
+                ours=hold.ours and hold.resource not in theirs,
                 strays=frozenset(strays),
                 placed=frozenset((at, *host.real([path])) for at, path in hold.placed.items()),
                 ended=hold in dropped or hold.holder.startswith("claim of "),
