@@ -67,7 +67,8 @@ def test_a_container_gets_its_device_and_nothing_is_left(cluster, simulator):
     log = simulator.process.log()
     assert log.count("ResourceSlices: ") == 1
     assert log.count("gate DRAConsumableCapacity") == (cluster.profile.minor < 34)
-    assert log.count("gate DRADeviceTaints") == (cluster.profile.minor < 33)
+    assert log.count("turn on the feature gate DRADeviceTaints") == (cluster.profile.minor < 33)
+    assert ("does not enforce" in log) == (cluster.profile.minor < 33)
 
 
 @pytest.mark.cluster("1.34-moved-root")

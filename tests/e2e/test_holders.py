@@ -77,7 +77,7 @@ def see_them_take_turns(cluster, agent, holders, resources):
     """A second pod waits for each resource while its holder runs, and starts once that has gone."""
 
     def all_named():
-        return agent.process.log().count("still holds it") >= len(holders)
+        return agent.process.log().count("still holds") >= len(holders)
 
     cluster.wait_for(all_named, "each holder in the log", explain=agent.process.tail)
     for resource in resources:  # the scheduler may still see the old offer
@@ -300,7 +300,12 @@ def test_restarted_containers_get_their_own_sticks_or_none(cluster, host_tree, a
     cluster.wait_for(lambda: "nodeplug-unplugged" in str(cluster.events(a)), "a refused start")
     assert "running" not in status(a)["state"]
     usb.plug("A", "1-1")
-    agent.process.wait_log("which then gets /dev/ttyUSB1")
+
+    def is_back():
+        specs = "".join(path.read_text() for path in cluster.cdi_directory.glob("*.json"))
+        return agent.process.log().count(", 0 unhealthy") == 2 and "nodeplug-unplugged" not in specs
+
+    cluster.wait_for(is_back, "the stick's return", explain=agent.process.tail)
     cluster.patch("Pod", a, {"metadata": {"annotations": {"try": "now"}}})
     wait_restarted(a)
     assert minor(a) == MINORS["A"]

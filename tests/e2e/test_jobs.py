@@ -39,7 +39,8 @@ def test_no_pod_is_rejected_behind_the_resets_of_others(cluster, parallel_hooks)
         pods.append(hardware.start_pod())
     seconds = hardware.wait_running(pods, began)
     report(hardware, f"none rejected; the last pod ran after {max(seconds.values()):.1f} s")
-    assert hardware.runs("reset") == hardware.runs("prepare") == EIGHT_ONCE
+    assert hardware.runs("reset") == EIGHT_ONCE
+    assert hardware.runs("prepare") == dict.fromkeys(EIGHT_ONCE, 2)  # again after the reset
     assert (hardware.most_at_once() == 1) == (parallel_hooks == 1)
 
 
@@ -55,10 +56,11 @@ def test_a_reset_that_outlasts_the_call_runs_once_and_its_pod_starts(cluster):
 
 def test_a_pod_whose_reset_is_slow_outlasts_a_restart_of_the_kubelet(cluster):
     hardware = slow(cluster, "readmitted", "device-plugin", devices=2)
-    hardware.serve(scale=SCALE * 2)  # so that the hook is not stuck by the time of the restart
+    served = hardware.serve(scale=SCALE * 2)  # so that the hook is not stuck by the restart
     hardware.hold("reset")
     pod = hardware.start_pod()
-    cluster.wait_allocatable(hardware.resource, 0)
+    served.process.wait_log("1 withheld")
+    cluster.wait_allocatable(hardware.resource, 1)  # the one that the pod holds
     before = len(cluster.kubelet.log())
     cluster.kubelet.restart()
     wait_for(lambda: "SyncLoop ADD" in cluster.kubelet.log()[before:], "its admission")

@@ -42,5 +42,6 @@ def test_a_device_that_the_kubelet_lost_track_of_goes_to_no_second_pod(cluster, 
     late = cluster.start_pod(None, "late", {hardware.resource: 2}, nodeName=cluster.node)
     message = cluster.wait_pod(late, "Failed")["status"]["message"]
     [held] = hardware.devices_of(holder)
-    assert f"device '{held}' belongs to the pod default/{holder}" in message
+    uid = cluster.get("Pod", holder)["metadata"]["uid"]
+    assert f"device '{held}' belongs to pod {uid}" in message
     assert len(hardware.journal("begins", "prepare")) == 2

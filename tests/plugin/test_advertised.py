@@ -18,7 +18,7 @@ from nodeplug.plugin.advertised import (
 from nodeplug.plugin.snapshot import keep_back, take_snapshot
 
 X = "a.test/x"
-NONE, ALL = Features(), Features(taints=True, counters=True)
+NONE, ALL = Features(taints=False, counters=False), Features(taints=True, counters=True)
 WHY = Reason("held", "as the test says")
 
 

@@ -95,10 +95,10 @@ class HookState(NamedTuple):
 
 
 class Features(NamedTuple):
-    """What the cluster keeps of a ResourceSlice. Until it has been asked, nothing."""
+    """What the cluster keeps of a ResourceSlice. None until it has been asked."""
 
-    taints: bool = False
-    counters: bool = False
+    taints: bool | None = None
+    counters: bool | None = None
 
 
 class Conflict(NamedTuple):
@@ -128,7 +128,7 @@ def advertised(
             return reason
         if reason := unenforced_taint(device, offer.api, features):
             return reason
-        counted = offer.api == "dra" and features.counters
+        counted = offer.api == "dra" and bool(features.counters)
         if conflict := in_use.conflict(offer, device, scheduler_counts=counted):
             awaited.update(conflict.rivals)
             return conflict.reason
@@ -164,6 +164,8 @@ def unenforced_taint(device: Device, api: Api, features: Features) -> Reason | N
         return None
     for taint in _entries(device, "taints"):
         if taint.get("effect") != "None":
+            if api == "dra" and features.taints is None:
+                return Reason("held", "it has a taint, which this cluster may not enforce", "wait")
             who = "this cluster" if api == "dra" else "the device plugin API"
             cause = f"it has the taint {taint.get('key')}, which {who} does not enforce"
             return Reason("held", cause, "cure it, or use DRA with the gate DRADeviceTaints")

@@ -24,9 +24,16 @@ def fix_for(error: OSError, otherwise: str) -> str:
     return _SHORTAGES.get(error.errno or 0, otherwise)
 
 
-def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
-    """Replace `path` whole or not at all. If `durable`, the result survives a power cut."""
-    temporary = path.with_name(f".{os.urandom(6).hex()}.tmp")
+def write_atomically(
+    path: Path, data: bytes, *, mode: int = 0o600, durable: bool = True, draft: Path | None = None
+) -> None:
+    """Replace `path` whole or not at all. If `durable`, the result survives a power cut.
+
+    draft: for a sole writer, which then leaves no more than that one file however often it dies.
+    """
+    temporary = draft or path.with_name(f".{os.urandom(6).hex()}.tmp")
+    if draft:
+        draft.unlink(missing_ok=True)
     try:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)

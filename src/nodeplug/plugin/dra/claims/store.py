@@ -150,7 +150,7 @@ class ClaimStore:
             try:
                 if before and before.damage:
                     self._set_aside(uid, before.damage)
-                files.write_atomically(path, data)
+                files.write_atomically(path, data, draft=self._draft(uid))
                 entry = _Entry(files.revision(path), record)
                 self._sign()
             finally:
@@ -163,6 +163,7 @@ class ClaimStore:
         def remove() -> None:
             if (entry := self._entries.get(uid)) and entry.damage:
                 self._set_aside(uid, entry.damage)
+            self._draft(uid).unlink(missing_ok=True)
             self.path(uid).unlink(missing_ok=True)
             files.sync_directory(self.directory)
             self.read(uid)
@@ -176,6 +177,9 @@ class ClaimStore:
     def path(self, uid: str) -> Path:
         records.check_uid(uid)
         return self.directory / f"{uid}.json"
+
+    def _draft(self, uid: str) -> Path:
+        return self.directory / f".{uid}.tmp"
 
     def _set_aside(self, uid: str, damage: str) -> None:
         aside = self.directory / f"{uid}.json.{os.urandom(3).hex()}.damaged"
