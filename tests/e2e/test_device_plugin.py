@@ -32,7 +32,7 @@ class Hanging(nodeplug.Driver):
             time.sleep(3600)
         return [nodeplug.Device("a", resource="{resource}")]
 
-    {discover}def prepare(self, allocation):
+    def prepare(self, allocation):
         if "{hook}" == "prepare":
             print("hanging", flush=True)
             time.sleep(3600)

@@ -13,8 +13,8 @@ def wait_until_no(problems, node, what):
     wait_for(lambda: not any(problems(node)), what, PATIENCE, explain=lambda: list(problems(node)))
 
 
-def divergences(node, *, withheld=(), sticks_held=2):
-    """The cheapest come first."""
+def divergences(node, *, withheld=(), sticks_held=2, disk_full=False):
+    """The cheapest come first. A device that is withheld stays listed while it is held."""
     for process in (plugin.instance.process for plugin in node.plugins):
         assert process.running, f"a plugin exited; {process.tail()}"
     sockets, specs = node.sockets(), node.specs()
@@ -27,12 +27,12 @@ def divergences(node, *, withheld=(), sticks_held=2):
         yield f"prepared claims lack their CDI specs: {lost}"
     if gone := [path for path in node.promised_sticks() if not os.path.exists(path)]:
         yield f"a holder would still get {gone}, which another stick may take"
-    yield from _wrong_offers(node, set(withheld), sticks_held)
+    yield from _wrong_offers(node, {*withheld} - node.held(withheld), sticks_held, disk_full)
     for plugin in node.plugins:
         yield from filter(None, map(plugin.instance.complaint, ["/health", "/ready"]))
 
 
-def _wrong_offers(node, withheld, sticks_held):
+def _wrong_offers(node, withheld, sticks_held, disk_full):
     driver, agent, network = node.plugins
     offers = collections.defaultdict(set, node.listed())
     for found in node.cluster.slices():
@@ -52,6 +52,8 @@ def _wrong_offers(node, withheld, sticks_held):
     }
     for name in offers.keys() | due.keys():
         may_lack = sticks_held if name == sticks else 0
+        if disk_full and network.name not in name:  # no pod could get them
+            may_lack = len(due.get(name, ()))
         yield from wrong_offer(name, offers[name], due.get(name, set()), may_lack)
 
 

@@ -185,7 +185,8 @@ def delete_cdi_specs(soak):
 
 @contextlib.contextmanager
 def full_disks(node):
-    node.excuse(Harm.NO_DISK, ("device-plugin",))
+    for harm in (Harm.NO_DISK, Harm.NO_OFFER):
+        node.excuse(harm, ("device-plugin", "agent"))
     fillers = [directory / "filler" for directory in node.disks]
     for filler in fillers:
         try:
@@ -211,7 +212,8 @@ def restart_on_full_disk(soak):
 
     def problems(node):
         """It is right not to be ready, if it has had to write meanwhile."""
-        return (each for each in divergences(node) if "/ready: cannot write" not in each)
+        found = divergences(node, disk_full=True)
+        return (each for each in found if "/ready: cannot write" not in each)
 
     with full_disks(soak.node):
         restart(soak, soak.node.driver)

@@ -78,6 +78,17 @@ class Node:
                     found.add(path.stem)
         return found
 
+    def held(self, ids):
+        """Those of the driver's devices that the checkpoint or a record names for a pod."""
+        if not ids:
+            return set()
+        checkpoint = json.loads((self.cluster.plugin_directory / DEVICE_CHECKPOINT).read_text())
+        texts = [json.dumps(checkpoint["Data"]["PodDeviceEntries"])]
+        for path in self.disks[0].glob("claims/*.json"):
+            with contextlib.suppress(FileNotFoundError):
+                texts.append(path.read_text())
+        return {id_ for id_ in ids if any(f'"{id_}"' in text for text in texts)}
+
     def specs(self):
         """Their text, by the claim's UID."""
         found = {}

@@ -19,7 +19,7 @@ class Harm(enum.Enum):
     NO_OFFER = (
         "^OutOf|no healthy devices present|requested number of devices unavailable"
         "|cannot allocate unregistered device|previously allocated devices are no longer healthy"
-        "|unknown device '|' is unhealthy: "
+        "|unknown device '|' is unhealthy: |' is no longer on offer: |' is not free: "
     )
     NO_PLUGIN = (
         f"{NO_OFFER}|code = (Unavailable|Canceled)|unknown Device Plugin|endpoint .* stopped"

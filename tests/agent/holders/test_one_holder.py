@@ -106,6 +106,8 @@ async def test_no_stick_ever_has_two_holders_and_each_is_offered_in_the_end(rig,
             await rig.served.stop()
             shutil.rmtree(kubelet.root / "plugins" / domain / "claims")
             await rig.start(*resources, domain=domain)
+            # A stick that moves before then cannot be followed, and its containers get none.
+            await rig.after_polls(lambda: not rig.served.driver.plugin.dry_run, "new records")
         elif step == "replug":
             for serial in (moved := rng.sample(list(PORTS), 2)):
                 usb.unplug(serial)
