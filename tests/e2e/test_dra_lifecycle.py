@@ -172,7 +172,8 @@ def test_a_crash_at_any_step_loses_no_claim_and_leaks_none(cluster):
     # A hook repeats exactly if the crash came between it and the record of its success.
     assert [h.count("reset") for h in histories] == [1, 1, 2, 2, 1, 1, 1, 1, 1, 1]
     assert [h.count(" prepare") for h in histories] == [1, 1, 1, 1, 1, 2, 2, 1, 1, 1]
-    assert [h.count("unprepare") for h in histories] == [1, 1, 1, 1, 2, 2, 1, 1, 1, 1]
+    # A claim that the kubelet still has is owed an `unprepare`, also once its record has gone.
+    assert [h.count("unprepare") for h in histories] == [1, 1, 1, 1, 2, 2, 2, 1, 1, 1]
 
 
 def test_a_reboot_prepares_again(cluster):

@@ -10,6 +10,7 @@ from urllib.request import urlopen
 import pytest
 
 from tests.agent.holders.support import paths, sticks
+from tests.e2e.dra_support import hurry
 from tests.e2e.needs import require
 from tools import go_peers
 from tools.usb import NumberedUsb
@@ -215,7 +216,10 @@ def test_the_claims_of_a_driver_in_go_are_taken_over(cluster, go_driver, sees):
         flags += ["--kubelet-root", root]
     driver = cluster.serve(source, *flags)
     cluster.wait_for(lambda: driver.log().count("has one now") == 2, "records", explain=driver.tail)
-    cluster.wait_pod(start("three"))
+    driver.wait_log("registered with the kubelet")
+    start("three")  # the kubelet may still try the socket of the one that has gone
+    hurry(cluster, "three", lambda: "Started" in str(cluster.events("three")), "a further pod")
+    cluster.wait_pod("three")
     assert {free := device_of("three"), *held.values()} == {"foo-0", "foo-1", "foo-2"}
     start("four")
     cluster.wait_for(lambda: "FailedScheduling" in str(cluster.events("four")), "a pod to wait")

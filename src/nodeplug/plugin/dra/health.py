@@ -42,8 +42,15 @@ class HealthStreams:
         seen: set[str] = set()
         while not self._ended:
             changed = self._changed.next
-            devices = devices_by_name(self._context.inventory.current)
-            states = [(name, device.healthy, device.reason) for name, device in devices.items()]
+            snapshot = self._context.inventory.current
+            devices = devices_by_name(snapshot)
+            # No pod has these, and no slice.
+            withheld = {id_ for each in snapshot.offers("dra") for id_ in each.withheld}
+            states = [
+                (name, device.healthy, device.reason)
+                for name, device in devices.items()
+                if device.id not in withheld or not device.healthy
+            ]
             vanished = (seen | self._store.held) - devices.keys()
             states += [(name, False, "the device is gone") for name in sorted(vanished)]
             seen = set(devices)
