@@ -255,8 +255,9 @@ def test_sharing_on_purpose_outlasts_a_rename(cluster):
     for name in [start_pod(cluster, each, each["name"]) for each in before]:
         cluster.wait_pod(name)
     agent.configure(*after)
-    for name in [start_pod(cluster, after[i], f"next-{n}") for n, i in enumerate((0, 0, 2))]:
+    for name in [start_pod(cluster, after[i], f"next-{n}") for n, i in enumerate((0, 1, 2))]:
         cluster.wait_pod(name)
+    assert cluster.allocatable("devic.es/new-fuse") == 1  # the old name's holder still counts
 
 
 @pytest.mark.cluster("1.34")
@@ -307,7 +308,8 @@ def test_restarted_containers_get_their_own_sticks_or_none(cluster, host_tree, a
 
     def is_back():
         specs = "".join(path.read_text() for path in cluster.cdi_directory.glob("*.json"))
-        return agent.process.log().count(", 0 unhealthy") == 2 and "nodeplug-unplugged" not in specs
+        since = agent.process.log().rpartition(", 1 unhealthy")[2]
+        return ", 0 unhealthy" in since and "nodeplug-unplugged" not in specs
 
     cluster.wait_for(is_back, "the stick's return", explain=agent.process.tail)
     cluster.patch("Pod", a, {"metadata": {"annotations": {"try": "now"}}})

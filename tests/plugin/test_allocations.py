@@ -170,6 +170,22 @@ async def test_two_programs_of_one_name_may_each_have_a_resource(kubelet, path, 
     assert await listed(kubelet) == free.split()
 
 
+@on_both_apis
+async def test_a_control_node_stays_shared_when_all_other_cards_have_gone(kubelet, api):
+    def gpu(id_, own):
+        return Device(id_, resource="card", nodes=[DeviceNode(own), DeviceNode("/dev/null")])
+
+    served = await kubelet.serve(
+        driver := Cards(gpu("a", "/dev/zero"), gpu("b", "/dev/full")), api=api
+    )
+    pod = await run_pod(kubelet, api)
+    (left,) = (each for each in driver.found if each.nodes[0].host_path not in str(pod.nodes))
+    driver.found = [left]
+    driver.rescan()
+    await kubelet.wait_until(lambda: len(served.snapshot.resources[CARD].devices) == 1)
+    assert not served.snapshot.resources[CARD].withheld
+
+
 async def test_an_exclusive_name_that_comes_later_is_heeded(kubelet):
     await kubelet.serve(driver := Cards(card("a", "x")))
     driver.found = OVERLAP

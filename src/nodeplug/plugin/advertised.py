@@ -303,9 +303,14 @@ def consumption(device: Device) -> Counters:
 
 
 def unshared_paths(
-    discovered: Snapshot, real_paths: Callable[[Device], Iterable[str]]
+    discovered: Snapshot,
+    real_paths: Callable[[Device], Iterable[str]],
+    before: Snapshot | None = None,
 ) -> dict[Name, tuple[str, ...]]:
-    """Less those that several devices have with no `exclusive` name in common."""
+    """Less those that several devices have with no `exclusive` name in common.
+
+    before: an earlier scan. The last GPU's control node is still shared when the others have gone.
+    """
     paths = {
         (offer.name, device.id): (device, set(real_paths(device)))
         for offer in discovered.resources.values()
@@ -321,6 +326,13 @@ def unshared_paths(
                 common[path].intersection_update(device.exclusive)
                 if not common[path]:
                     shared.add(path)
+    if before and before is not discovered:
+        earlier = unshared_paths(before, real_paths)
+        for offer in before.resources.values():
+            for was in offer.devices.values():
+                now, own = paths.get(name := (offer.name, was.id), (was, set()))
+                if (now.nodes, now.exclusive) == (was.nodes, was.exclusive):
+                    own.intersection_update(earlier.get(name, ()))
     return {name: tuple(sorted(own - shared)) for name, (_, own) in paths.items() if own - shared}
 
 

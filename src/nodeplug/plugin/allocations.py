@@ -121,6 +121,7 @@ class Allocations:
         self._histories: dict[Hold, replug.NodeHistory] = {}
         self._watched: list[str] = []
         self._running_plugins: dict[str, bool] = {}  # of the resources that we do not serve
+        self._before_strays: Snapshot | None = None
         self._ever_served: set[str] = set()
         self._awaited: frozenset[str] = frozenset()
         self._driver_asks = False
@@ -467,7 +468,10 @@ class Allocations:
             self._count_stale()
             self._remove_unused_links(holds, unknown)
         has_strays = any(each.strays for each in devices)
-        paths = unshared_paths(discovered, host.own_paths_of) if has_strays else {}
+        self._before_strays = (self._before_strays or self.discovered) if has_strays else None
+        paths = {}
+        if has_strays:
+            paths = unshared_paths(discovered, host.own_paths_of, self._before_strays)
         return Holders(tuple(devices), unknown, paths, self._retired(devices, discovered)), updates
 
     def _allocated(self, hold: Hold, discovered: Snapshot) -> AllocatedDevice:
