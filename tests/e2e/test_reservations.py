@@ -23,7 +23,7 @@ def test_a_device_that_the_kubelet_lost_track_of_goes_to_no_second_pod(cluster, 
     wait_for(lambda: any("Killing" in each for each in cluster.events("leaver")), "its stop")
     hardware.hold("prepare")
     holder = hardware.start_pod()
-    hardware.wait_begun("prepare", count=2)
+    hardware.wait_begun("prepare", count=3)  # it runs again after each reset
     before = len(cluster.kubelet.log())
     (hardware.directory / "open").touch()
 
@@ -44,4 +44,4 @@ def test_a_device_that_the_kubelet_lost_track_of_goes_to_no_second_pod(cluster, 
     [held] = hardware.devices_of(holder)
     uid = cluster.get("Pod", holder)["metadata"]["uid"]
     assert f"device '{held}' belongs to pod {uid}" in message
-    assert len(hardware.journal("begins", "prepare")) == 2
+    assert len(hardware.journal("begins", "prepare")) == 4
