@@ -34,6 +34,10 @@ class Instance(Served):
         status, text = self.probe(probe)
         return None if status == 200 else f"{self.process.log_path.name} {probe}: {text.strip()}"
 
+    def open_files(self):
+        descriptors = Path(f"/proc/{self.process.pid}/fd").iterdir()
+        return sorted(os.path.basename(os.path.realpath(each)) for each in descriptors)
+
     def usage(self):
         directory = Path(f"/proc/{self.process.pid}")
         lines = (directory / "status").read_text().splitlines()

@@ -112,7 +112,8 @@ class Soak:
         baseline = self._baselines.setdefault((plugin.instance, len(apis)), plugin.instance.usage())
 
         def leaks(_):
-            return verdicts.leaks(plugin.instance.usage(), baseline)
+            found = verdicts.leaks(plugin.instance.usage(), baseline)
+            return (f"{each}; it has {plugin.instance.open_files()}" for each in found)
 
         wait_until_no(leaks, self.node, f"{plugin.name} to shrink")
 
