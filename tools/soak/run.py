@@ -109,6 +109,8 @@ class Soak:
         apis = self._apis.setdefault(plugin.instance, set())
         if plugin is self.node.agent:  # it imports what an API needs when it first serves that
             apis.add(plugin.settings["api"])
+            if "dra" in apis:  # while its sticks are held, nothing else shows that it has started
+                plugin.instance.process.wait_log("registered with the kubelet as DRA driver")
         baseline = self._baselines.setdefault((plugin.instance, len(apis)), plugin.instance.usage())
 
         def leaks(_):
