@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from nodeplug import Device, DeviceNode, Driver
+from nodeplug._lib.host.files import write_atomically
 from nodeplug.kubelet.errors import PodError
 from nodeplug.plugin.server import scan_once
 from nodeplug.plugin.settings import Settings
@@ -255,7 +256,7 @@ async def test_a_damaged_checkpoint_releases_nothing(rig, caplog):
     await rig.start(paths("y", "/dev/a"))
     await rig.until(lambda: is_connected(rig, "devic.es/x"), "the old registration")
     await rig.kubelet.stop()
-    (rig.kubelet.plugin_directory / "kubelet_internal_checkpoint").write_text("{")
+    write_atomically(rig.kubelet.plugin_directory / "kubelet_internal_checkpoint", b"{")
     rig.configure(paths("z", "/dev/a"))
     await rig.until(lambda: rig.devices("z") and "is damaged" in caplog.text, "the reload")
     assert not rig.devices("z")[0].healthy

@@ -32,7 +32,8 @@ async def test_a_slow_hook_in_the_last_slot_withholds_the_offer_and_no_more(lab,
     if api == "dra":
         async with RpcClient(lab.sockets()[-1]) as client:
             stream = client.stream(next(iter(methods.WATCH_HEALTH.values())))
-            assert [d.health for d in (await anext(stream)).devices] == [1] * 4
+            reports = (await anext(stream)).devices
+            assert {d.device.device_name: d.health for d in reports} == dict.fromkeys(held, 1)
             await stream.aclose()
     else:
         assert lab.resources[THING].devices == {}, "none is called unhealthy"
