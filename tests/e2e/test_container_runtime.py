@@ -54,7 +54,7 @@ def test_a_pod_does_not_start_until_cdi_is_on(cluster, switch_cdi):
     late = cluster.start_pod(claims=["late"])
     wait_for(lambda: cluster.get("Pod", late)["spec"].get("nodeName"), "the pod to be scheduled")
     switch_cdi(False)
-    wait_for(lambda: not published(cluster), "the devices to go")
+    wait_for(lambda: len(published(cluster)) == 1, "all but the held device to go")
     cluster.kubelet.start()
     hurry(cluster, late, lambda: "CDI is off" in "".join(cluster.events(late)), "the refusal")
     assert cluster.get("Pod", late)["status"]["phase"] == "Pending"
