@@ -27,7 +27,7 @@ class Harm(enum.Enum):
     )
     NO_DISK = "No space left on device"
     NO_TURN = "code = DeadlineExceeded"
-    FAILED_HOOK = "injected"
+    FAILED_HOOK = "injected|hook raised RuntimeError"
     # The runtime never tries again to start a container, if its caller has gone in mid-start.
     NO_KUBELET = "^StartError: .*(context canceled|signal: killed)"
     NO_RUNTIME = "^(StartError|Unknown|ContainerStatusUnknown|StartUnseen): "
