@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import threading
+import uuid
 
 import pytest
 
@@ -160,6 +161,31 @@ async def test_one_pod_may_have_both_and_a_second_one_waits(kubelet):
     await kubelet.restart_container(first)
     await kubelet.delete_pod(first)
     await kubelet.retry_pod(second)
+
+
+async def test_the_earlier_pod_keeps_its_turn_when_the_plugin_restarts(kubelet, monkeypatch):
+    uids = (uuid.UUID(int=n << 96) for n in range(2**31, 0, -1))  # later ones sort first
+    monkeypatch.setattr(uuid, "uuid4", uids.__next__)
+    served = await kubelet.serve(Cards(*OVERLAP))
+    first, second = [await create_pod(kubelet, "", name, schedule=False) for name in "xy"]
+    await kubelet.wait_for_pod(first)
+
+    async def has_timed_out():
+        await kubelet.advance(1)
+        return f"pod {first.uid} holds stick" in second.message
+
+    await kubelet.wait_until(has_timed_out)
+    await served.restart()
+    await kubelet.restart_container(first, timeout=10)
+    assert second.phase == "Pending"
+
+
+async def test_a_pod_is_told_at_once_that_a_reset_would_reach_its_other_container(kubelet):
+    await kubelet.serve(driver := Wiping(*OVERLAP))
+    containers = [Container(name, {f"{NAME}/{name}": 1}) for name in "xy"]
+    with pytest.raises(PodError, match="That is this pod"):
+        await kubelet.run_pod(containers=containers, timeout=10)
+    assert driver.calls == ["reset a"]
 
 
 @pytest.mark.parametrize(("path", "free"), [("/dev/full", "a a"), ("/dev/zero", "a")])

@@ -30,6 +30,7 @@ Name: TypeAlias = tuple[str, str]  # a resource's full name, and a device's ID
 Counters: TypeAlias = Mapping[tuple[str, str], "Fraction"]  # by counter set and counter
 
 _APIS = {"dra": "DRA", "device-plugin": "the device plugin API"}
+UNKNOWN_CLAIM = "claim of an unknown UID"  # the scheduler may have forgotten it
 _WAIT = "wait until that holder has ended"
 
 
@@ -233,7 +234,8 @@ class InUse:
 
         for rival in find(("id", device.id)):
             if rival.is_named(offer.api, offer.name, device.id):
-                yield rival, "has been deleted, but its container still runs with it"
+                ended = "has been deleted, but its container still runs with it"
+                yield rival, "holds it" if rival.holder == UNKNOWN_CLAIM else ended
             elif not rival.served:
                 yield rival, f"still holds it, {former(rival)}"
         for path in self._paths.get((offer.name, device.id), ()):

@@ -45,6 +45,7 @@ from nodeplug.model import Allocation, Device
 from nodeplug.plugin import holds as sources
 from nodeplug.plugin import replug
 from nodeplug.plugin.advertised import (
+    UNKNOWN_CLAIM,
     AllocatedDevice,
     Conflict,
     Holders,
@@ -195,6 +196,11 @@ class Allocations:
         if holder in self._seen and self._seen[holder][1] > -math.inf:
             self._seen[holder] = self._seen[holder][0], -math.inf
             self._changed.set()
+
+    @property
+    def hears_of_ends(self) -> bool:
+        """Otherwise the kubelet strikes an ended holder only at some plugin's next Allocate."""
+        return os.path.lexists(self._socket)
 
     def wake(self) -> None:
         self._changed.set()
@@ -386,9 +392,10 @@ class Allocations:
         running = await self._runtime.running() if gone or has_moved else None
         self._dropped = [hold for hold in gone if running and not hold.pods.isdisjoint(running)]
         first, now = self.discovered is None, self._clock.now()
+        in_order = sorted([*holds, *self._dropped], key=lambda h: (h.noted, h.holder))
         self._seen = {
             holder: self._seen.get(holder) or (next(self._ranks), -math.inf if first else now)
-            for holder in sorted(holders.union(hold.holder for hold in self._dropped))
+            for holder in dict.fromkeys(hold.holder for hold in in_order)
         }
 
     async def _ask_which_plugins_run(
@@ -445,7 +452,7 @@ class Allocations:
                 ours=hold.ours and hold.resource not in theirs,
                 strays=frozenset(strays),
                 placed=frozenset((at, *host.real([path])) for at, path in hold.placed.items()),
-                ended=hold in dropped or hold.holder.startswith("claim of "),
+                ended=hold in dropped or hold.holder == UNKNOWN_CLAIM,
                 present=bool(hold.links and not device and strays >= nodes),
             )
             # A name that stands for a number now means other hardware.

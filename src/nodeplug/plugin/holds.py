@@ -11,6 +11,7 @@ import contextlib
 import json
 import os
 import re
+import time
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,6 +57,7 @@ class Hold:
     placed: Mapping[str, str] = field(default_factory=dict)
     allocation: Allocation | None = None  # under the device plugin API
     title: str = ""  # for the log
+    noted: int = 0  # when its Allocate wrote the note, which orders holders across a restart
 
 
 def allocation_id(resource: str, ids: Iterable[str]) -> str:
@@ -105,7 +107,8 @@ def write_note(state: Path, device: Device, origins: Mapping[str, Origin]) -> No
         "origins": {path: origin._asdict() for path, origin in origins.items()},
     }
     data = json.dumps(note, default=str).encode()
-    files.write_atomically(state / f"{digest(device.id)}.json", data, durable=False)
+    files.write_atomically(path := state / f"{digest(device.id)}.json", data, durable=False)
+    os.utime(path, ns=(time.time_ns(),) * 2)  # a file system's own clock is too coarse for order
 
 
 def _read_note(state: Path, id_: str, resource: str) -> tuple[Device, dict[str, Origin]]:
@@ -217,6 +220,9 @@ class Checkpoint:
         holds = []
         for id_ in entry.ids:
             device, origins = _read_note(state, id_, resource)
+            noted = 0
+            with contextlib.suppress(OSError):
+                noted = (state / f"{digest(id_)}.json").stat().st_mtime_ns
             own = links.get(device_mark(resource, id_), [])
             holds.append(
                 Hold(
@@ -233,6 +239,7 @@ class Checkpoint:
                     placed=placed,
                     allocation=allocation,
                     title=holder,
+                    noted=noted,
                 )
             )
         return holds

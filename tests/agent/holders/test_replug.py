@@ -212,6 +212,23 @@ async def test_a_numbered_path_follows_its_hardware_and_keeps_its_id(rig, usb, a
     await until_it_gets(rig, pod, usb.node_of(own))
 
 
+async def test_without_pod_resources_a_renumbered_stick_is_released_by_its_next_pod(rig, usb):
+    """With only the mounts of generic-device-plugin, nothing else tells of its holder's end."""
+    usb.unplug("B")
+    resource = paths("serial", "/dev/ttyUSB*")
+    await rig.start(resource, kubelet_root=rig.tree.root / "nowhere")
+    await rig.release(await rig.hold(resource))
+    usb.unplug("A")
+    for serial in "BA":
+        usb.plug(serial, PORTS[serial])
+    usb.unplug("B")
+    await rig.until(lambda: [d.healthy for d in rig.devices("serial")] == [False], "its new name")
+    await rig.kubelet.advance(20)  # past the time in which a new kubelet admits its pods
+    with pytest.raises(PodError, match="unknown device"):
+        await rig.kubelet.run_pod({"devic.es/serial": 1}, timeout=10)
+    await rig.until(lambda: rig.devices("serial")[0].healthy, "its release")
+
+
 class Meters(Driver):
     """The manual's first driver."""
 

@@ -100,8 +100,11 @@ class ResourceService:
     def _listing(self) -> bytes:
         shown = filter(self._shows, self._offer.devices.values())
         left = self._readmits_until - self._context.clock.now()
-        if followed := sorted(self._offer.followed if left > 0 else ()):
+        followed = sorted(self._offer.followed)
+        if followed and left > 0:
             self._context.clock.call_later(left, self._relist)
+        elif followed and self._allocations.hears_of_ends:
+            followed = []  # otherwise one refused Allocate is the only way to free their hardware
         return messages.device_list(shown, followed)
 
     def _shows(self, device: Device) -> bool:
@@ -290,7 +293,14 @@ class ResourceService:
             ]
             if wipes and holders.unknown:
                 return Conflict(holders.unknown)
-            return self._conflict(devices, rivals, own.pods)
+            found = self._conflict(devices, rivals, own.pods)
+            if found and wipes and {each.holder for each in found.rivals} == {own.holder}:
+                raise PrepareError(
+                    f"{found.reason.cause}. That is this pod, and a reset would reach its "
+                    "running container",
+                    "ask for both in one container, or use DRA",
+                )
+            return found
 
         await self._allocations.wait_out(conflict, deadline - self._context.clock.now())
 

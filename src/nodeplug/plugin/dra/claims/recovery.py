@@ -33,6 +33,7 @@ from nodeplug._names import is_dns_label
 from nodeplug.driver import Driver
 from nodeplug.errors import NodeplugError, PrepareError, Reason
 from nodeplug.model import Allocation, Device
+from nodeplug.plugin.advertised import UNKNOWN_CLAIM
 from nodeplug.plugin.container_runtime import ContainerRuntime
 from nodeplug.plugin.dra.claims import transitions
 from nodeplug.plugin.dra.claims.config import ConfigSchema, InvalidConfig
@@ -61,7 +62,7 @@ class Trace:
     @property
     def holder(self) -> str:
         """Tenants read it, so it has no name of another's namespace."""
-        return f"claim {self.uid}" if self.uid else "claim of an unknown UID"
+        return f"claim {self.uid}" if self.uid else UNKNOWN_CLAIM
 
     def is_of(self, uid: str, namespace: str, name: str) -> bool:
         return self.uid == uid if self.uid else (self.namespace, self.name) == (namespace, name)
