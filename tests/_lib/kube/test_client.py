@@ -313,3 +313,17 @@ async def test_pages_shrink_to_fit_large_objects(monkeypatch):
         pages = [each.items async for each in client.collection("v1", "pods").pages()]
     assert [item["n"] for each in pages for item in each] == list(range(30))
     assert max(map(len, pages)) in (2, 3)
+
+
+async def test_a_request_can_be_cancelled_at_any_moment(api, tmp_path):
+    """Otherwise a plugin that is told to stop just then would go on for ever."""
+    lost = []
+    for turns in range(60):
+        async with ApiClient.load(tmp_path / "config", timeout=60) as client:
+            task = asyncio.create_task(client.json("/api/v1/nodes"))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            if task.cancel():
+                await asyncio.wait([task])
+                lost += [] if task.cancelled() else [turns]
+    assert lost == []

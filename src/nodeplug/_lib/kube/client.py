@@ -185,9 +185,14 @@ class ApiClient:
     @contextlib.asynccontextmanager
     async def _within(self, seconds: float) -> AsyncIterator[None]:
         """What silenced one connection has probably silenced the idle ones, so they go too."""
+        task = asyncio.current_task()
+        assert task
         try:
             async with asyncio.timeout(seconds):
+                before = task.cancelling()
                 yield
+                if task.cancelling() > before:  # anyio 4.12 swallows one that comes as it connects
+                    raise asyncio.CancelledError
         except TimeoutError:
             for connection in self._pool.connections:
                 if connection.is_idle():
