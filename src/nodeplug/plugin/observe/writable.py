@@ -65,8 +65,11 @@ def why_unwritable(what: str, directories: list[Path]) -> Reason | None:
     for directory in directories:
         try:
             # Whoever writes makes what is missing.
-            _try_writing(next(p for p in (directory, *directory.parents) if os.path.lexists(p)))
+            path = next(p for p in (directory, *directory.parents) if os.path.lexists(p))
+            _try_writing(path)
         except OSError as error:
+            if not os.path.lexists(path):  # it has gone meanwhile
+                continue
             cause = f"cannot write {what} to {directory}: {error.strerror}"
             return Reason("unwritable", cause, fix_for(error, _FIX))
     return None
