@@ -124,6 +124,7 @@ class Allocations:
         self._running_plugins: dict[str, bool] = {}  # of the resources that we do not serve
         self._before_strays: Snapshot | None = None
         self._ever_served: set[str] = set()
+        self._ever_theirs: set[str] = set()  # their program may only be restarting
         self._awaited: frozenset[str] = frozenset()
         self._driver_asks = False
         self._claims_unknown: Reason | None = None
@@ -429,6 +430,7 @@ class Allocations:
         # A second program of this name has IDs of its own, so only its nodes say what it holds.
         unserved = {h.resource for h in holds if h.ours and h.allocation} - self._ever_served
         theirs = {name for name in unserved if sources.is_being_served(self._settings, name)}
+        self._ever_theirs |= theirs
         updates: dict[str, dict[str, str]] = {}
         settled: dict[Hold, AllocatedDevice] = {}
         histories, watched, devices = {}, set[str](), []
@@ -578,7 +580,7 @@ class Allocations:
         held = [each for each in devices if each.api == "device-plugin" and not each.ended]
         ours = [
             name
-            for name in {each.resource for each in held if each.ours} - served
+            for name in {each.resource for each in held if each.ours} - served - self._ever_theirs
             if sources.was_offered_by(driver, settings, name)
             # The first release left a directory, and did not sign it.
             or (

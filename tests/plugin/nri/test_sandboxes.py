@@ -1,6 +1,7 @@
 """`attach` and `detach` while the runtime and the driver are both there."""
 
 import os
+import re
 
 import pytest
 
@@ -75,7 +76,10 @@ async def test_a_slow_attach_is_undone_and_the_next_sandbox_gets_its_own(node, w
     await node.advance(0.75 * TIMEOUT)
     await node.wait_until(lambda: any(e.kind == "nri" and e.error for e in node.events))
     await node.advance(0.75 * TIMEOUT)  # the stop event may wait as long for the hook to return
-    with pytest.raises(PodError, match=r"attach hook timed out after.*on w0.*to prepare"):
+    # The jump may also bring the kubelet's next try, whose error the pod then has instead.
+    told = re.compile(r"attach hook timed out after.*on w0.*to prepare")
+    await node.wait_until(lambda: any(told.search(e.error or "") for e in node.events))
+    with pytest.raises(PodError, match="on w0"):
         await node.wait_for_pod(pod)
     assert node.nri.plugins == [NAME]
     wires.gate.set()
