@@ -432,6 +432,7 @@ class Allocations:
         theirs = {name for name in unserved if sources.is_being_served(self._settings, name)}
         self._ever_theirs |= theirs
         updates: dict[str, dict[str, str]] = {}
+        usb = any(h.links and not h.ours for h in holds) and _has_usb(discovered, host)
         settled: dict[Hold, AllocatedDevice] = {}
         histories, watched, devices = {}, set[str](), []
         for hold in holds:
@@ -467,7 +468,14 @@ class Allocations:
             )
             if hold.ours and device and not (moves or each.admitting or each.ended):
                 settled[hold] = each
-            elif hold.nodes and self.serving and hold not in dropped and self._follows(hold):
+            elif (
+                hold.nodes
+                and self.serving
+                and hold not in dropped
+                and self._follows(
+                    hold, usb or not any(node.startswith(replug.AWAY) for node in nodes)
+                )
+            ):
                 watched.update(n.host_path for n in hold.nodes)
                 watched.update(replug.successors(n.host_path) for n in hold.nodes if n.origin)
                 since = self._lead(hold, targets, updates)
@@ -517,9 +525,10 @@ class Allocations:
         gone = (sockets.State.DEAD, sockets.State.MISSING)
         return any(sockets.probe(path) not in gone for path in paths)
 
-    def _follows(self, hold: Hold) -> bool:
-        """Two plugins that both point a link could undo each other's work with an older scan."""
-        return hold.ours or not sources.is_being_served(self._settings, hold.resource)
+    def _follows(self, hold: Hold, is_sure: bool) -> bool:
+        """Two plugins that both point a link could undo each other's work with an older scan. And
+        one without USB devices may not see the host's, and would take a stick for unplugged."""
+        return hold.ours or (is_sure and not sources.is_being_served(self._settings, hold.resource))
 
     def _lead(
         self, hold: Hold, targets: Mapping[str, str], updates: dict[str, dict[str, str]]
@@ -655,6 +664,14 @@ def _found(hold: Hold, discovered: Snapshot) -> Device | None:
         named = (d for offer in discovered.offers("dra") for d in offer.devices.values())
         return next((d for d in named if dra_name(d.id) == hold.device.id), None)
     return found
+
+
+def _has_usb(discovered: Snapshot, host: replug.HostPaths) -> bool:
+    return any(
+        device.attributes.get("bus") == "usb" or any(map(host.is_usb, host.paths_of(device)))
+        for offer in discovered.resources.values()
+        for device in offer.devices.values()
+    )
 
 
 def _heir(hold: Hold, discovered: Snapshot) -> Device | None:

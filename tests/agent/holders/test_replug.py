@@ -229,6 +229,22 @@ async def test_without_pod_resources_a_renumbered_stick_is_released_by_its_next_
     await rig.until(lambda: rig.devices("serial")[0].healthy, "its release")
 
 
+async def test_a_driver_that_sees_no_usb_leaves_anothers_links_alone(rig, usb, scratch):
+    class Blind(Driver):
+        name = "blind.example.com"
+
+        def discover(self):
+            return [Device("a", resource="card")]
+
+    await rig.start(resource := sticks())
+    pod = await rig.hold(resource)
+    node = rig.node_in(pod)
+    await rig.served.stop()
+    (scratch / "empty").mkdir()
+    await rig.kubelet.serve(Blind(), host_root=scratch / "empty")
+    assert rig.node_in(pod) == node
+
+
 class Meters(Driver):
     """The manual's first driver."""
 
